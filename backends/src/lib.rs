@@ -1,0 +1,1 @@
+//! What the host does: disks, networks, arbiters and fences.

@@ -1,0 +1,1 @@
+//! Normalized performance per epoch length.

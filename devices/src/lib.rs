@@ -1,0 +1,1 @@
+//! What the guest sees: UART, interrupt controllers, timers and virtio.

@@ -1,0 +1,1 @@
+//! Runs the guest on KVM, and ends epochs with the PMU.

@@ -1,0 +1,1 @@
+//! Runs the guest by editing its object code, and counts in software.

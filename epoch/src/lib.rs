@@ -1,0 +1,15 @@
+//! The engine boundary, CPU state and model, guest memory and the epoch clock.
+
+mod clock;
+pub mod cpu;
+mod engine;
+pub mod model;
+mod page_set;
+pub mod ram;
+
+pub use clock::Clock;
+pub use cpu::CpuState;
+pub use engine::{Bus, Engine, EngineError, Exit, Inexact, Stop};
+pub use model::Model;
+pub use page_set::PageSet;
+pub use ram::Ram;

@@ -1,0 +1,86 @@
+//! The processor that a guest sees: x86-64-v2 with FXSAVE, and nothing that shows the host.
+//!
+//! The vendor is Intel on every host, because Linux takes its clock rates from CPUID only then. It
+//! would otherwise measure them, against a time that moves in steps.
+
+/// The rate of the local APIC's timer.
+pub const CRYSTAL_HZ: u32 = 25_000_000;
+/// One tick a nanosecond.
+pub const DEFAULT_TSC_KHZ: u32 = 1_000_000;
+pub const PHYSICAL_ADDRESS_BITS: u32 = 40;
+
+const MAX_LEAF: u32 = 0x16;
+const MAX_EXTENDED_LEAF: u32 = 0x8000_0008;
+const BRAND: &[u8; 48] = b"Understudy virtual processor\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
+
+const fn bits(positions: &[u32]) -> u32 {
+    let (mut mask, mut index) = (0, 0);
+    while index < positions.len() {
+        mask |= 1 << positions[index];
+        index += 1;
+    }
+    mask
+}
+
+/// FPU, DE, PSE, TSC, MSR, PAE, CX8, APIC, PGE, CMOV, PAT, CLFSH, MMX, FXSR, SSE, SSE2.
+const LEAF_1_EDX: u32 = bits(&[0, 2, 3, 4, 5, 6, 8, 9, 13, 15, 16, 19, 23, 24, 25, 26]);
+/// SSE3, SSSE3, CX16, SSE4.1, SSE4.2, POPCNT, TSC deadline, hypervisor.
+const LEAF_1_ECX: u32 = bits(&[0, 9, 13, 19, 20, 23, 24, 31]);
+/// ERMS.
+const LEAF_7_EBX: u32 = bits(&[9]);
+/// SYSCALL, NX, LM.
+const EXTENDED_EDX: u32 = bits(&[11, 20, 29]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Model {
+    pub tsc_khz: u32,
+}
+
+impl Default for Model {
+    fn default() -> Self {
+        Self { tsc_khz: DEFAULT_TSC_KHZ }
+    }
+}
+
+impl Model {
+    /// Every leaf that has an answer. Only subleaf 0 of leaf 7 depends on the subleaf.
+    pub fn leaves() -> impl Iterator<Item = u32> {
+        (0..=MAX_LEAF).chain(0x8000_0000..=MAX_EXTENDED_LEAF)
+    }
+
+    /// `EAX`, `EBX`, `ECX` and `EDX` after `CPUID`.
+    pub fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
+        let word = |text: &[u8]| u32::from_le_bytes([text[0], text[1], text[2], text[3]]);
+        match leaf {
+            0 => [MAX_LEAF, word(b"Genu"), word(b"ntel"), word(b"ineI")],
+            // Family 6, model 0x1a (Nehalem); 64-byte cache lines; one logical processor.
+            1 => [0x0001_06a5, 0x0001_0800, LEAF_1_ECX, LEAF_1_EDX],
+            // One round of descriptors: 32 KiB first-level caches, 256 KiB and 8 MiB beyond.
+            2 => [0x2130_2c01, 0xe4, 0, 0],
+            // The APIC's timer always runs.
+            6 => [1 << 2, 0, 0, 0],
+            7 if subleaf == 0 => [0, LEAF_7_EBX, 0, 0],
+            // The TSC over the crystal, in steps of 50 kHz so that Linux's 32-bit product fits.
+            0x15 => [CRYSTAL_HZ / 50_000, self.tsc_khz / 50, CRYSTAL_HZ, 0],
+            0x16 => [self.tsc_khz / 1000, self.tsc_khz / 1000, 100, 0],
+            0x8000_0000 => [MAX_EXTENDED_LEAF, 0, 0, 0],
+            0x8000_0001 => [0, 0, 1, EXTENDED_EDX],
+            0x8000_0002..=0x8000_0004 => {
+                let start = (leaf - 0x8000_0002) as usize * 16;
+                [0, 4, 8, 12].map(|offset| word(&BRAND[start + offset..]))
+            }
+            // The TSC is invariant.
+            0x8000_0007 => [0, 0, 0, 1 << 8],
+            0x8000_0008 => [48 << 8 | PHYSICAL_ADDRESS_BITS, 0, 0, 0],
+            _ => [0; 4],
+        }
+    }
+
+    /// The time-stamp counter at a guest time.
+    pub fn tsc_at(&self, nanos: u64) -> u64 {
+        if self.tsc_khz == DEFAULT_TSC_KHZ {
+            return nanos;
+        }
+        (u128::from(nanos) * u128::from(self.tsc_khz) / 1_000_000) as u64
+    }
+}

@@ -1,0 +1,83 @@
+//! All that crosses the machine's edge. Inputs enter between epochs; outputs leave by the gate.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// The most data that one disk request moves.
+pub const MAX_DISK_TRANSFER: usize = 1 << 20;
+/// The most disk requests that a machine has outstanding; further ones wait in their virtqueue.
+pub const MAX_OUTSTANDING_REQUESTS: usize = 128;
+/// The most write data that outstanding requests hold together.
+pub const MAX_OUTSTANDING_BYTES: usize = 16 << 20;
+/// The longest Ethernet frame, without its checksum.
+pub const MAX_FRAME_BYTES: usize = 1518;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Input {
+    /// The host's clock, in nanoseconds since the machine first started (the paper's Tme).
+    Clock {
+        nanos: u64,
+    },
+    /// Bytes for the guest's console. `offset` counts every byte that it ever received.
+    Console {
+        offset: u64,
+        bytes: Bytes,
+    },
+    Disk {
+        request: RequestId,
+        result: DiskResult,
+    },
+    Packet {
+        nic: u8,
+        frame: Bytes,
+    },
+    Entropy {
+        bytes: Bytes,
+    },
+    PowerButton,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Output {
+    /// Bytes from the guest's console. `offset` counts every byte that it ever sent.
+    Console {
+        offset: u64,
+        bytes: Bytes,
+    },
+    Disk(DiskRequest),
+    Packet {
+        nic: u8,
+        frame: Bytes,
+    },
+}
+
+/// Numbers a machine's disk requests in order. No number is used twice, even across reboots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RequestId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DiskRequest {
+    pub id: RequestId,
+    /// An index into the machine's disks.
+    pub disk: u8,
+    pub op: DiskOp,
+}
+
+/// Offsets and lengths are in bytes, whole sectors, and inside the disk.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum DiskOp {
+    Read { offset: u64, length: u32 },
+    Write { offset: u64, data: Bytes },
+    Flush,
+}
+
+/// A back end retries a failing disk until it works, so no result says "error".
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum DiskResult {
+    /// A write or a flush is complete.
+    Done,
+    /// A read's data, all of it.
+    Data(Bytes),
+    /// The request may or may not have been performed, and the driver must retry it (rule P7).
+    Uncertain,
+}

@@ -1,0 +1,10 @@
+//! Messages, inputs, outputs and stored formats.
+//!
+//! Everything here is plain data. Postcard encodes an enum by the position of its variants, so a
+//! new variant goes at the end, and any other change needs a new version.
+
+#![forbid(unsafe_code)]
+
+pub mod cluster;
+pub mod io;
+pub mod spec;

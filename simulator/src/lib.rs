@@ -1,0 +1,1 @@
+//! A seeded simulator and a model checker for the replication state machines.

@@ -1,0 +1,1 @@
+//! The channel between replicas: framing, batching and authentication.

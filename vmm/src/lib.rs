@@ -1,0 +1,1 @@
+//! Runs a machine as a replica.
