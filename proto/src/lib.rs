@@ -7,4 +7,5 @@
 
 pub mod cluster;
 pub mod io;
+pub mod settings;
 pub mod spec;

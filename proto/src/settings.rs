@@ -1,0 +1,56 @@
+//! How a machine is protected. The first primary chooses, and every backup is told.
+
+use serde::{Deserialize, Serialize};
+
+use crate::spec::Unit;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    /// The guest runs on; only its outputs wait for acknowledgements.
+    #[default]
+    Revised,
+    /// The guest waits for acknowledgements at every boundary.
+    Original,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Backups run every epoch.
+    #[default]
+    Lockstep,
+    /// Backups store checkpoints and the log, and replay at a takeover.
+    Hybrid,
+    /// Backups store checkpoints, and run nothing.
+    Checkpoint,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EngineKind {
+    Translator,
+    /// KVM, counting by single steps.
+    KvmStep,
+    /// KVM, counting with the PMU.
+    KvmPmu,
+    /// KVM, counting nothing: for checkpoints only.
+    KvmFree,
+}
+
+/// What must be equal on two hosts for one to carry on the other's machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Processor {
+    pub engine: EngineKind,
+    pub unit: Unit,
+    /// A hash of the processor's behaviour that the architecture leaves open.
+    pub fingerprint: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DiskMode {
+    /// Every host reaches the same storage.
+    #[default]
+    Shared,
+    /// Each host has its own copy.
+    Mirror,
+}

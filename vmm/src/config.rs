@@ -1,0 +1,134 @@
+//! All that a replica is told when it starts.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use proto::settings::{DiskMode, Mode, Protocol};
+use proto::spec::DiskBus;
+
+pub const DEFAULT_MEMORY_BYTES: u64 = 512 << 20;
+pub const BUILT_IN_MEMORY_BYTES: u64 = 64 << 20;
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(500);
+pub const DEFAULT_NAME: &str = "default";
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub role: Role,
+    /// Where to accept backups and consoles. Port 0 takes a free one, which an event then names.
+    pub listen: Option<String>,
+    /// The address that other hosts dial, where that is not `listen`.
+    pub advertise: Option<String>,
+    pub key: Option<PathBuf>,
+    /// A backup takes its primary's by default; a primary, a folder on this host.
+    pub arbiter: Option<String>,
+    /// Tells machines apart in one arbiter. A backup takes its primary's.
+    pub name: String,
+    pub fence: Option<String>,
+    /// A backup takes its primary's by default.
+    pub timeout: Option<Duration>,
+    /// A backup that lists none takes its primary's; one that lists some gives only their paths.
+    pub disks: Vec<DiskConfig>,
+    /// A backup that lists none takes its primary's; one that lists some gives only their ports.
+    pub nets: Vec<NetConfig>,
+    /// Keeps this replica's starting state and its log in a file.
+    pub record: Option<PathBuf>,
+    pub simulation: Simulation,
+}
+
+#[derive(Clone, Debug)]
+pub enum Role {
+    /// One unprotected machine, with no arbiter.
+    Alone(Launch),
+    /// Starts the machine, or joins it as a backup if the arbiter says that it runs elsewhere.
+    Primary { launch: Launch, start: Start },
+    /// Joins the machine at the first of these addresses that answers as its primary.
+    Backup { primary: Vec<String> },
+}
+
+/// When a primary lets its guest begin.
+#[derive(Clone, Debug)]
+pub struct Start {
+    /// How many backups should protect the first instruction.
+    pub backups: usize,
+    /// How long to wait for them. A join that is under way is always awaited.
+    pub patience: Duration,
+    /// A console will connect, and no byte may be lost before it does.
+    pub expect_console: bool,
+    /// Start although the arbiter names replicas that cannot be proved dead; fence them first.
+    pub recover: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub source: Source,
+    pub engine: EngineChoice,
+    pub counter: CounterChoice,
+    /// By default, what suits the engine.
+    pub epoch_length: Option<u64>,
+    pub protocol: Protocol,
+    pub mode: Mode,
+    /// Holds each output until the backups have reproduced it, and repairs a backup that differs
+    /// in place. Lockstep on KVM with the PMU always does.
+    pub verified: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// Without a kernel, the built-in guest.
+    Boot {
+        kernel: Option<PathBuf>,
+        initramfs: Option<PathBuf>,
+        cmdline: String,
+        memory_bytes: Option<u64>,
+    },
+    Snapshot(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum EngineChoice {
+    #[default]
+    Auto,
+    Kvm,
+    Translator,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CounterChoice {
+    #[default]
+    Auto,
+    Pmu,
+    Step,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DiskConfig {
+    pub path: PathBuf,
+    pub bus: DiskBus,
+    pub mode: DiskMode,
+    pub readonly: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NetConfig {
+    pub port: NetPort,
+    /// By default a random local address, kept for the machine's life.
+    pub mac: Option<[u8; 6]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NetPort {
+    Tap(String),
+    /// The Unix socket of a user-mode network that the caller runs.
+    Socket(PathBuf),
+}
+
+/// Makes this host slower or frailer than it is, for benchmarks and tests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Simulation {
+    /// Added to each disk request.
+    pub disk_delay: Duration,
+    /// Added to each message that this replica sends to another.
+    pub link_delay: Duration,
+    /// The host's disk cache dies with this process.
+    pub volatile_cache: bool,
+}

@@ -1,0 +1,108 @@
+//! What a replica reports as it runs. The JSON form of these types is a published interface.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+use crate::status::Statistics;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    #[serde(flatten)]
+    pub kind: EventKind,
+    /// Unix seconds.
+    pub time: f64,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum EventKind {
+    /// The replica accepts backups and consoles here.
+    Listening {
+        address: String,
+    },
+    /// The guest is about to run its first instruction under this primary.
+    Started {
+        engine: String,
+        epoch_length: u64,
+        unit: String,
+    },
+    /// A state copy is under way, to or from this replica.
+    Joining {
+        copied_bytes: u64,
+        total_bytes: u64,
+    },
+    /// A backup is able to take over. `backup_pid` is that backup's process, on its own host.
+    Protected {
+        primary_pid: u32,
+        backup_pid: u32,
+        backups: usize,
+        /// How long the guest stood still for the join.
+        pause_ms: f64,
+        /// From the backup's first message until now.
+        join_ms: f64,
+        /// Blocks of mirrored disks that differed and were copied.
+        mirror_bytes: u64,
+    },
+    /// A backup is gone, and `backups` others remain.
+    BackupLost {
+        reason: String,
+        backups: usize,
+    },
+    /// The machine goes on with no backup.
+    Unprotected {
+        reason: String,
+    },
+    /// This backup went live.
+    Takeover {
+        /// Requests completed as uncertain.
+        uncertain: usize,
+        /// Requests that the monitor issued again.
+        reissued: usize,
+        /// From the moment that the primary was suspected until the guest ran again.
+        takeover_ms: f64,
+        /// It was a switchover.
+        planned: bool,
+        primary_pid: u32,
+    },
+    /// This backup's digests differ from the primary's.
+    Diverged {
+        what: String,
+    },
+    /// This primary sent a backup its state, in verified lockstep.
+    Repaired {
+        cause: String,
+        pages: usize,
+    },
+    /// Repairs were so frequent that this primary now sends checkpoints.
+    Fallback {
+        reason: String,
+    },
+    /// A disk or a network port fails. Its requests are held.
+    BackendFailing {
+        backend: String,
+        error: String,
+    },
+    BackendRecovered {
+        backend: String,
+    },
+    Reboot,
+    /// Anything else that the user should read.
+    Notice {
+        message: String,
+    },
+    /// This replica ended. If `machine_ended`, so did the machine; otherwise another carries it on.
+    Exit {
+        reason: String,
+        machine_ended: bool,
+        statistics: Box<Statistics>,
+    },
+}
+
+impl Event {
+    pub fn now(kind: EventKind, epoch: u64) -> Self {
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { kind, time: time.as_secs_f64(), epoch }
+    }
+}

@@ -1,0 +1,119 @@
+//! Asks or tells a running replica.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{Error, Event, Status};
+
+const MAX_WAITING_COMMANDS: usize = 64;
+
+pub(crate) type Reply<T> = oneshot::Sender<Result<T, Error>>;
+
+pub(crate) enum Command {
+    Status(Reply<Status>),
+    Switchover(Reply<()>),
+    Stop { grace: Duration, reply: Reply<()> },
+    Terminate { grace: Duration },
+    Snapshot { path: PathBuf, then_stop: bool, reply: Reply<Vec<PathBuf>> },
+    Inject { fault: Fault, reply: Reply<()> },
+}
+
+/// Damage done to one replica on purpose, to test that it is caught.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "fault", rename_all = "snake_case")]
+pub enum Fault {
+    /// Flips a bit of a general register (`rax` to `r15`), `rip` or `xmm0` to `xmm15`.
+    Register { name: String, bit: u8 },
+    /// Flips a bit at a guest physical address, without marking the page as changed.
+    Memory { address: u64, bit: u8 },
+    /// Flips a bit in memory that the guest has written; `pick` chooses which.
+    UsedMemory { pick: u64 },
+    /// Flips a bit in the instructions that the guest is about to run; `pick` chooses which.
+    Code { pick: u64 },
+    /// Moves this replica's clock, and so its time-stamp counter, forward.
+    Tsc { nanos: u64 },
+}
+
+/// How a replica ended, when it did so in good order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    PoweredOff,
+    /// The machine was stopped without its guest's help.
+    Stopped,
+    /// This primary handed the machine to a backup.
+    HandedOver,
+    /// This backup left, and the machine goes on.
+    Left,
+}
+
+/// The two ends of a console on this host: bytes to the guest, and bytes from it.
+pub struct ConsolePipes {
+    pub input: mpsc::Receiver<Bytes>,
+    /// The guest waits while this is full.
+    pub output: mpsc::Sender<Bytes>,
+}
+
+/// A replica's ends of the channels to its caller.
+pub struct Controls {
+    pub(crate) commands: mpsc::Receiver<Command>,
+    pub(crate) events: mpsc::UnboundedSender<Event>,
+    /// Carries the guest's console while this replica is live.
+    pub console: Option<ConsolePipes>,
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    commands: mpsc::Sender<Command>,
+}
+
+impl Handle {
+    /// Makes the channels between a replica and its caller, who must keep reading the events.
+    pub fn new() -> (Self, Controls, mpsc::UnboundedReceiver<Event>) {
+        let (commands, receiver) = mpsc::channel(MAX_WAITING_COMMANDS);
+        let (sender, events) = mpsc::unbounded_channel();
+        (Self { commands }, Controls { commands: receiver, events: sender, console: None }, events)
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, Error> {
+        let ended = || Error::failure("the replica has ended");
+        let (reply, answer) = oneshot::channel();
+        self.commands.send(command(reply)).await.map_err(|_| ended())?;
+        answer.await.map_err(|_| ended())?
+    }
+
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.ask(Command::Status).await
+    }
+
+    /// Hands the machine to a backup, and returns once that one is its primary.
+    pub async fn switchover(&self) -> Result<(), Error> {
+        self.ask(Command::Switchover).await
+    }
+
+    /// Ends the machine: presses the guest's power button, and after `grace` halts the guest
+    /// between two epochs, with its disks flushed. Returns once the machine has ended.
+    pub async fn stop(&self, grace: Duration) -> Result<(), Error> {
+        self.ask(|reply| Command::Stop { grace, reply }).await
+    }
+
+    /// Ends this replica as gently as it can: a protected primary hands over, a backup leaves, and
+    /// a lone primary stops the machine.
+    pub async fn terminate(&self, grace: Duration) {
+        // A replica that has ended already needs no telling.
+        let _ = self.commands.send(Command::Terminate { grace }).await;
+    }
+
+    /// Saves the machine. One that runs on would change its disks, so its writable disks are
+    /// copied beside the snapshot; their paths are returned.
+    pub async fn snapshot(&self, path: PathBuf, then_stop: bool) -> Result<Vec<PathBuf>, Error> {
+        self.ask(|reply| Command::Snapshot { path, then_stop, reply }).await
+    }
+
+    pub async fn inject(&self, fault: Fault) -> Result<(), Error> {
+        self.ask(|reply| Command::Inject { fault, reply }).await
+    }
+}
