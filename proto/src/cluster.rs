@@ -48,3 +48,20 @@ pub struct Record {
     /// The machine ended in good order: nobody may take over, and it may be started anew.
     pub ended: bool,
 }
+
+impl Record {
+    pub fn has_backup(&self, id: ReplicaId) -> bool {
+        self.backups.iter().any(|backup| backup.id == id)
+    }
+
+    /// Whether it keeps to the limits, leaves room for a successor, and names no member twice.
+    pub fn is_well_formed(&self) -> bool {
+        let is_new = |(index, backup): (usize, &Member)| {
+            backup.id != self.primary.id
+                && self.backups[..index].iter().all(|earlier| earlier.id != backup.id)
+        };
+        self.generation < u64::MAX
+            && self.backups.len() < MAX_MEMBERS
+            && self.backups.iter().enumerate().all(is_new)
+    }
+}

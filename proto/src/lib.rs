@@ -8,4 +8,5 @@
 pub mod cluster;
 pub mod io;
 pub mod settings;
+pub mod protocol;
 pub mod spec;

@@ -1,1 +1,44 @@
 //! Rules P1 to P7, the gate and failure detection, as state machines.
+//!
+//! There is no I/O, clock or thread here, and nothing about guests. The primary appends numbered
+//! *entries* with an opaque payload `E`, each with the opaque *outputs* `O` that wait at the gate
+//! for it. One type, [`Replica`], goes through every role. Its *runtime* tells it what happened,
+//! with the time as an argument, and after each call carries out every [`Action`] that
+//! [`Replica::poll_action`] returns, in order. `docs/protocol.md` has the rules.
+//!
+//! ```
+//! use std::time::Duration;
+//! use proto::cluster::{Member, Record, ReplicaId};
+//! use replication::{Action, Config, Replica};
+//!
+//! let me = Member { id: ReplicaId(1), address: None, process: <_>::default(), copies: vec![] };
+//! let record =
+//!     Record { generation: 1, primary: me.clone(), backups: vec![], unfenced: vec![], ended: false };
+//! let mut primary = Replica::primary(Config::default(), me, record);
+//!
+//! // With no backup, nothing waits.
+//! primary.append(Duration::ZERO, "epoch 1", 7, vec!["a packet"]);
+//! assert_eq!(primary.poll_action(), Some(Action::Release(vec!["a packet"])));
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod action;
+mod arbiter;
+mod backup;
+mod clock;
+mod config;
+mod context;
+mod error;
+mod gate;
+mod ledger;
+mod primary;
+mod replica;
+mod tail;
+
+pub use action::{Action, ArbiterRequest, Outcome, Role};
+pub use config::Config;
+pub use error::{AttachError, HandoverError, ProtocolError};
+pub use ledger::Lag;
+pub use proto::protocol::{Message, Reason, ReleaseRule, Seq};
+pub use replica::Replica;

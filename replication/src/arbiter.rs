@@ -1,0 +1,65 @@
+//! A replica's dealings with the arbiter: one request at a time, and no guessing.
+//!
+//! A swap with no answer may land at any later time. So a proposal is never withdrawn: it is
+//! repeated until a later generation is seen, which either is the proposal or rules it out.
+
+use std::time::Duration;
+
+use proto::cluster::Record;
+
+use crate::action::ArbiterRequest;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Arbiter {
+    proposal: Option<Record>,
+    wants_read: bool,
+    is_asking: bool,
+    not_before: Duration,
+}
+
+impl Arbiter {
+    /// The record that may or may not be stored by now.
+    pub fn proposal(&self) -> Option<&Record> {
+        self.proposal.as_ref()
+    }
+
+    pub fn propose(&mut self, record: Record) {
+        assert!(self.proposal.is_none(), "a swap was proposed while another could still land");
+        self.proposal = Some(record);
+        self.hurry();
+    }
+
+    /// A later generation is known, so the proposal can no longer land.
+    pub fn settle(&mut self) {
+        self.proposal = None;
+    }
+
+    /// Asks for one read, unless another request is answered first.
+    pub fn read(&mut self) {
+        self.wants_read = true;
+    }
+
+    pub fn hurry(&mut self) {
+        self.not_before = Duration::ZERO;
+    }
+
+    pub fn answered(&mut self, next_request: Duration) {
+        self.is_asking = false;
+        self.wants_read = false;
+        self.not_before = next_request;
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        let has_request = self.proposal.is_some() || self.wants_read;
+        (has_request && !self.is_asking).then_some(self.not_before)
+    }
+
+    pub fn poll(&mut self, now: Duration) -> Option<ArbiterRequest> {
+        self.deadline().filter(|deadline| *deadline <= now)?;
+        self.is_asking = true;
+        Some(match self.proposal.clone() {
+            Some(record) => ArbiterRequest::Swap { expected: record.generation - 1, record },
+            None => ArbiterRequest::Read,
+        })
+    }
+}

@@ -1,0 +1,352 @@
+//! A replica that follows a primary: joining, acknowledging (P4), and contending for its place.
+
+use std::mem;
+use std::time::Duration;
+
+use proto::cluster::{Record, ReplicaId};
+use proto::protocol::{Marks, Message, Reason, ReleaseRule, Seq};
+
+use crate::action::{Action, Outcome, Role};
+use crate::clock::Watch;
+use crate::config::{Config, MAX_BACKLOG};
+use crate::context::Context;
+use crate::error::ProtocolError;
+use crate::tail::Tail;
+
+/// No log starts beyond this entry, so that counting on from a peer's number cannot overflow.
+const MAX_START: Seq = 1 << 62;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Link<E> {
+    /// The runtime is receiving the machine's state.
+    Copying,
+    Following,
+    Dialing,
+    /// It has asked a new primary for that one's tail.
+    Resuming,
+    /// The old tail stays until the whole new one is here: outputs may have left on the strength
+    /// of it, and the new primary may die midway.
+    Replacing {
+        tail: Tail<E>,
+        through: Seq,
+    },
+    /// It has given up on this primary for good, and acknowledges nothing more.
+    Lost,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Standing {
+    Restoring,
+    Restored,
+    /// Outputs now wait for it, but those up to `released` did not.
+    Admitted {
+        released: Seq,
+    },
+    /// It can stand in for every output that has left.
+    Ready,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Backup<E> {
+    primary: ReplicaId,
+    link: Link<E>,
+    watch: Watch,
+    standing: Standing,
+    /// Received, and not yet given to the runtime.
+    tail: Tail<E>,
+    owes_ack: bool,
+    /// When an execution that has not been reported must be.
+    ack_deadline: Option<Duration>,
+}
+
+impl<E> Backup<E> {
+    pub fn joiner(config: &Config, primary: ReplicaId) -> Self {
+        Self {
+            primary,
+            link: Link::Copying,
+            watch: Watch::new(Duration::ZERO, config.stuck),
+            standing: Standing::Restoring,
+            tail: Tail::new(0),
+            owes_ack: false,
+            ack_deadline: None,
+        }
+    }
+
+    pub fn role(&self) -> Role {
+        match (self.standing, &self.link) {
+            (Standing::Ready, Link::Lost) => Role::TakingOver,
+            (Standing::Ready, _) => Role::Backup,
+            _ => Role::Joiner,
+        }
+    }
+
+    pub fn received(&self) -> Seq {
+        self.tail.last()
+    }
+
+    fn is_linked(&self) -> bool {
+        !matches!(self.link, Link::Dialing | Link::Lost)
+    }
+
+    pub fn heard_from<O>(&mut self, cx: &Context<E, O>, peer: ReplicaId) {
+        if peer != self.primary {
+            return;
+        }
+        match self.link {
+            // No heartbeats flow until the primary attaches this joiner.
+            Link::Copying => self.watch = Watch::new(cx.now(), cx.config.stuck),
+            _ => self.watch.heard(cx.now(), &cx.config),
+        }
+    }
+
+    pub fn handle_message<O>(
+        &mut self,
+        cx: &mut Context<E, O>,
+        from: ReplicaId,
+        message: Message<E>,
+    ) -> Result<(), ProtocolError> {
+        if from != self.primary || !self.is_linked() {
+            return Ok(());
+        }
+        self.heard_from(cx, from);
+        match (&self.link, message) {
+            (Link::Following | Link::Replacing { .. }, Message::Entry { seq, marks, payload }) => {
+                self.receive(cx, seq, marks, payload)?;
+            }
+            (Link::Following, Message::Marks(marks)) => self.apply(cx, marks)?,
+            (_, Message::Heartbeat { progress }) => self.watch.progress.set(cx.now(), progress),
+            (Link::Copying, Message::Start { after, rule, record }) => {
+                self.start(cx, after, rule, *record)?;
+            }
+            (Link::Following, Message::Admit { released })
+                if self.standing == Standing::Restored && cx.record.has_backup(cx.me.id) =>
+            {
+                self.standing = Standing::Admitted { released };
+            }
+            (_, Message::Record(record)) => cx.learn(checked(*record)?),
+            (Link::Resuming, Message::Replace { after, through }) => {
+                if after < self.tail.after() || after > self.tail.last() || through < after {
+                    return Err(ProtocolError::BadPosition);
+                }
+                self.link = Link::Replacing { tail: Tail::new(after), through };
+                self.replace_tail_if_whole(cx);
+            }
+            (_, Message::Dismiss(reason)) => cx.finish(self.dismissal(reason)),
+            _ => return Err(ProtocolError::Unexpected),
+        }
+        Ok(())
+    }
+
+    fn start<O>(
+        &mut self,
+        cx: &mut Context<E, O>,
+        after: Seq,
+        rule: ReleaseRule,
+        record: Record,
+    ) -> Result<(), ProtocolError> {
+        if after > MAX_START {
+            return Err(ProtocolError::BadPosition);
+        }
+        cx.record = checked(record)?;
+        cx.config.rule = rule;
+        (cx.dispatched, cx.executed) = (after, after);
+        self.tail = Tail::new(after);
+        self.link = Link::Following;
+        self.watch = Watch::new(cx.now(), cx.config.timeout);
+        Ok(())
+    }
+
+    fn receive<O>(
+        &mut self,
+        cx: &mut Context<E, O>,
+        seq: Seq,
+        marks: Marks,
+        payload: E,
+    ) -> Result<(), ProtocolError> {
+        let tail = match &mut self.link {
+            Link::Replacing { tail, .. } => tail,
+            _ => &mut self.tail,
+        };
+        let expected = tail.last() + 1;
+        if seq != expected {
+            return Err(ProtocolError::OutOfOrder { expected, got: seq });
+        }
+        if seq - tail.after() > MAX_BACKLOG {
+            return Err(ProtocolError::Backlog);
+        }
+        tail.push(payload);
+        if matches!(self.link, Link::Following) {
+            self.owes_ack = true;
+            return self.apply(cx, marks);
+        }
+        self.replace_tail_if_whole(cx);
+        Ok(())
+    }
+
+    fn apply<O>(&mut self, cx: &mut Context<E, O>, marks: Marks) -> Result<(), ProtocolError> {
+        let back = |distance| self.received().checked_sub(distance);
+        let (stable, released) =
+            back(marks.unstable).zip(back(marks.unreleased)).ok_or(ProtocolError::BadPosition)?;
+        cx.retire(released);
+        while let Some((seq, payload)) = self.tail.pop(stable) {
+            cx.execute(seq, payload);
+        }
+        Ok(())
+    }
+
+    fn replace_tail_if_whole<O>(&mut self, cx: &mut Context<E, O>) {
+        match mem::replace(&mut self.link, Link::Following) {
+            Link::Replacing { tail, through } if tail.last() == through => {
+                self.tail.replace(tail);
+                self.owes_ack = true;
+                cx.send(self.primary, Message::Ready);
+            }
+            unfinished => self.link = unfinished,
+        }
+    }
+
+    pub fn restored(&mut self) {
+        if self.standing == Standing::Restoring {
+            self.standing = Standing::Restored;
+            self.owes_ack = true;
+        }
+    }
+
+    pub fn executed<O>(&mut self, cx: &Context<E, O>) {
+        self.restored();
+        if cx.config.rule == ReleaseRule::Reproduced || cx.config.ack_delay.is_zero() {
+            self.owes_ack = true;
+        } else {
+            self.ack_deadline.get_or_insert(cx.now().saturating_add(cx.config.ack_delay));
+        }
+    }
+
+    /// Sends one acknowledgement for all that has happened since the last.
+    pub fn flush<O>(&mut self, cx: &mut Context<E, O>) {
+        let may_ack = matches!(self.link, Link::Following) && self.standing != Standing::Restoring;
+        if self.owes_ack && may_ack {
+            (self.owes_ack, self.ack_deadline) = (false, None);
+            let received = self.received();
+            cx.send(self.primary, Message::Ack { received, unexecuted: received - cx.executed });
+        }
+    }
+
+    pub fn link_up<O>(&mut self, cx: &mut Context<E, O>, peer: ReplicaId) {
+        if peer != self.primary || matches!(self.link, Link::Lost) {
+            cx.emit(Action::Close(peer));
+        } else if matches!(self.link, Link::Dialing) {
+            self.link = Link::Resuming;
+            let record = Box::new(cx.record.clone());
+            cx.send(peer, Message::Resume { stable: self.tail.after(), record });
+        }
+    }
+
+    pub fn suspect<O>(&mut self, cx: &mut Context<E, O>, peer: ReplicaId, reason: Reason) {
+        if peer != self.primary || matches!(self.link, Link::Lost) {
+            return;
+        }
+        if self.standing != Standing::Ready {
+            return cx.finish(Outcome::NotAdmitted(reason));
+        }
+        self.link = Link::Lost;
+        cx.emit(Action::Close(peer));
+        cx.emit(Action::PrimaryLost(reason));
+        // A backup that is going to diverge must find out before it wins, not after.
+        cx.drain();
+    }
+
+    pub fn leave<O>(&mut self, cx: &mut Context<E, O>, diverged: bool) {
+        if self.is_linked() {
+            cx.send(self.primary, Message::Leave { diverged });
+        }
+        cx.finish(if diverged { Outcome::Diverged } else { Outcome::Left });
+    }
+
+    pub fn handle_timeout<O>(&mut self, cx: &mut Context<E, O>) {
+        if let Some(reason) = self.watch.verdict(cx.now(), &cx.config) {
+            self.suspect(cx, self.primary, reason);
+        }
+        if self.ack_deadline.take_if(|deadline| *deadline <= cx.now()).is_some() {
+            self.owes_ack = true;
+        }
+        if cx.take_heartbeat() && self.is_linked() && !matches!(self.link, Link::Copying) {
+            cx.send_heartbeat(self.primary);
+        }
+    }
+
+    pub fn deadline<O>(&self, cx: &Context<E, O>) -> Option<Duration> {
+        let routine = self.watch.deadline.min(cx.next_heartbeat);
+        let earliest = self.ack_deadline.map_or(routine, |ack| ack.min(routine));
+        (!matches!(self.link, Link::Lost)).then_some(earliest)
+    }
+
+    /// Acts on the latest record. If that makes this replica the primary, returns its tail.
+    pub fn advance<O>(&mut self, cx: &mut Context<E, O>) -> Option<Tail<E>> {
+        if let Standing::Admitted { released } = self.standing
+            && (cx.config.rule == ReleaseRule::Received || cx.executed >= released)
+        {
+            self.standing = Standing::Ready;
+            cx.send(self.primary, Message::Ready);
+        }
+        let primary = cx.record.primary.id;
+        if cx.record.ended {
+            cx.finish(Outcome::Ended);
+        } else if self.standing != Standing::Ready {
+            if primary != self.primary {
+                cx.finish(Outcome::NotAdmitted(Reason::NewPrimary));
+            }
+        } else if primary == cx.me.id {
+            self.close(cx);
+            return Some(mem::replace(&mut self.tail, Tail::new(0)));
+        } else if !cx.record.has_backup(cx.me.id) {
+            cx.finish(Outcome::LostRace);
+        } else if primary != self.primary {
+            self.follow_new_primary(cx);
+        } else if matches!(self.link, Link::Lost) && cx.drains == 0 {
+            contend(cx);
+        }
+        None
+    }
+
+    fn follow_new_primary<O>(&mut self, cx: &mut Context<E, O>) {
+        let winner = cx.record.primary.clone();
+        if winner.address.is_none() {
+            return cx.finish(Outcome::Dropped(Reason::NoAddress));
+        }
+        self.close(cx);
+        self.primary = winner.id;
+        self.link = Link::Dialing;
+        self.watch = Watch::new(cx.now(), cx.config.resume_timeout());
+        cx.emit(Action::Dial(winner));
+    }
+
+    fn close<O>(&self, cx: &mut Context<E, O>) {
+        if !matches!(self.link, Link::Lost) {
+            cx.emit(Action::Close(self.primary));
+        }
+    }
+
+    fn dismissal(&self, reason: Reason) -> Outcome {
+        match (reason, self.standing) {
+            (Reason::Ended, _) => Outcome::Ended,
+            (_, Standing::Ready) => Outcome::Dropped(reason),
+            _ => Outcome::NotAdmitted(reason),
+        }
+    }
+}
+
+/// Proposes this replica as the primary. The other backups stay members.
+fn contend<E, O>(cx: &mut Context<E, O>) {
+    if cx.arbiter.proposal().is_none() {
+        let me = cx.me.clone();
+        cx.propose(|record| {
+            record.backups.retain(|backup| backup.id != me.id);
+            let former = mem::replace(&mut record.primary, me);
+            record.unfenced.push(former);
+        });
+    }
+}
+
+fn checked(record: Record) -> Result<Record, ProtocolError> {
+    record.is_well_formed().then_some(record).ok_or(ProtocolError::BadRecord)
+}
