@@ -1,0 +1,48 @@
+//! Why a disk cannot be used, as one line with the cause and the cure.
+
+use std::io;
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the disk {path} {problem}")]
+pub struct Error {
+    pub path: PathBuf,
+    pub problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("does not exist; check the path, or make an empty one with `truncate -s 1G FILE`")]
+    Missing,
+    #[error("is {0}; give a raw image file or a block device")]
+    WrongKind(&'static str),
+    #[error("is a {0} image, not a raw one; convert it with `qemu-img convert -O raw IMAGE RAW`")]
+    NotRaw(&'static str),
+    #[error("is compressed with {0}; unpack it first")]
+    Compressed(&'static str),
+    #[error("is empty; give it a size with `truncate -s 1G FILE`")]
+    Empty,
+    #[error("has {0} bytes, which is not a multiple of 512; pad it with `truncate -s %512 FILE`")]
+    Ragged(u64),
+    #[error("cannot be written: {0}; change its permissions, or add `,readonly=on`")]
+    NotWritable(io::Error),
+    #[error("cannot be used: {0}; check the path, its permissions and the storage")]
+    Io(#[from] io::Error),
+    #[error("is open in another machine; stop that machine, or give this one a copy")]
+    InUse,
+    #[error("is still being written by another replica; stop or fence that process")]
+    WriterBusy,
+    #[error("cannot be locked: {0}; keep it on a file system with working locks")]
+    Lock(io::Error),
+    #[error(
+        "is in /dev, where the file that names a mirror's copy would not outlast a reboot; give \
+         a symbolic link to it from a lasting folder"
+    )]
+    NoPlaceForSidecar,
+    #[error("needs the file {0} beside it, which failed: {1}; make its folder writable")]
+    SidecarIo(PathBuf, io::Error),
+    #[error("has a damaged {0}; remove that file, and the disk will count as a new copy")]
+    SidecarDamaged(PathBuf),
+    #[error("was last used by a newer Understudy, which wrote {0}; upgrade this one")]
+    SidecarNewer(PathBuf),
+}

@@ -1,0 +1,246 @@
+//! The threads that carry out a disk's requests, and retry them for as long as they fail.
+
+use std::io;
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use proto::io::{DiskOp, DiskResult};
+use tokio::sync::{oneshot, watch};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::BLOCK_BYTES;
+use super::locks::Locks;
+use super::queue::{Access, Queue, Ticket};
+use super::store::{Store, pages_around};
+use crate::health::{Health, Monitor};
+
+const THREADS: usize = 8;
+const FIRST_RETRY: Duration = Duration::from_millis(5);
+const LONGEST_RETRY: Duration = Duration::from_millis(500);
+/// The end of a delay is spun away, since a sleeping thread wakes about this late.
+const WAKE_UP_TIME: Duration = Duration::from_micros(100);
+
+static HOLE_HASH: LazyLock<u128> = LazyLock::new(|| xxh3_128(&vec![0; BLOCK_BYTES as usize]));
+
+pub enum Work {
+    Request(DiskOp, oneshot::Sender<DiskResult>),
+    /// A range of bytes that starts on a block.
+    Hash(Range<u64>, oneshot::Sender<Vec<u128>>),
+}
+
+impl Work {
+    fn access(&self) -> Access {
+        match self {
+            Self::Request(DiskOp::Read { offset, length }, _) => {
+                Access::Read(pages_around(*offset, *length as usize))
+            }
+            Self::Request(DiskOp::Write { offset, data }, _) => {
+                Access::Write(pages_around(*offset, data.len()))
+            }
+            Self::Request(DiskOp::Flush, _) => Access::Flush,
+            Self::Hash(range, _) => Access::Read(range.clone()),
+        }
+    }
+}
+
+pub struct Pool(Arc<Common>);
+
+struct Common {
+    path: PathBuf,
+    store: Box<dyn Store>,
+    locks: Locks,
+    delay: Duration,
+    health: Monitor,
+    state: Mutex<State>,
+    wake: Condvar,
+    /// Whether the writer's lock is to be released once the queue is empty. Taken before `state`.
+    releasing: Mutex<bool>,
+}
+
+struct State {
+    queue: Queue<Work>,
+    /// How many requests are being retried.
+    failing: usize,
+    closed: bool,
+}
+
+impl Pool {
+    pub fn start(
+        path: &Path,
+        store: Box<dyn Store>,
+        locks: Locks,
+        delay: Duration,
+    ) -> io::Result<Self> {
+        let pool = Self(Arc::new(Common {
+            path: path.into(),
+            store,
+            locks,
+            delay,
+            health: Monitor::default(),
+            state: Mutex::new(State { queue: Queue::new(), failing: 0, closed: false }),
+            wake: Condvar::new(),
+            releasing: Mutex::new(false),
+        }));
+        for _ in 0..THREADS {
+            let common = pool.0.clone();
+            std::thread::Builder::new().name("disk".into()).spawn(move || common.serve())?;
+        }
+        Ok(pool)
+    }
+
+    pub fn health(&self) -> watch::Receiver<Health> {
+        self.0.health.watch()
+    }
+
+    pub fn submit(&self, work: Work) {
+        self.0.state.lock().unwrap().queue.push(work.access(), work);
+        self.0.wake.notify_one();
+    }
+
+    pub fn try_become_writer(&self) -> io::Result<bool> {
+        let mut releasing = self.0.releasing.lock().unwrap();
+        *releasing = false;
+        self.0.locks.try_become_writer()
+    }
+
+    pub fn release_writer(&self) {
+        *self.0.releasing.lock().unwrap() = true;
+        self.0.release_if_drained();
+    }
+}
+
+/// The threads keep the file, and so its locks, until their last system call has returned.
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.0.state.lock().unwrap().closed = true;
+        self.0.wake.notify_all();
+    }
+}
+
+impl Common {
+    fn serve(&self) {
+        if !self.delay.is_zero() {
+            // Without this the delay is only less exact.
+            let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1));
+        }
+        while let Some((ticket, work)) = self.next() {
+            match work {
+                Work::Request(op, answer) => {
+                    let Some(result) = self.persist(|| self.perform(&op)) else { return };
+                    wait_exactly(self.delay);
+                    self.finish(ticket);
+                    let _ = answer.send(result);
+                }
+                Work::Hash(range, answer) => {
+                    let starts = range.clone().step_by(BLOCK_BYTES as usize);
+                    let hashes = starts.map_while(|start| {
+                        let block = start..range.end.min(start + BLOCK_BYTES);
+                        (!answer.is_closed()).then(|| self.persist(|| self.hash(block.clone())))?
+                    });
+                    let hashes = hashes.collect();
+                    self.finish(ticket);
+                    let _ = answer.send(hashes);
+                }
+            }
+        }
+    }
+
+    fn next(&self) -> Option<(Ticket, Work)> {
+        let idle = |state: &mut State| !state.closed && !state.queue.has_ready();
+        let mut state = self.wake.wait_while(self.state.lock().unwrap(), idle).unwrap();
+        if state.closed {
+            return None;
+        }
+        let next = state.queue.start();
+        // One finished request can unblock many: each thread that takes one wakes another.
+        if state.queue.has_ready() {
+            self.wake.notify_one();
+        }
+        next
+    }
+
+    fn finish(&self, ticket: Ticket) {
+        self.state.lock().unwrap().queue.finish(ticket);
+        self.release_if_drained();
+    }
+
+    fn release_if_drained(&self) {
+        let mut releasing = self.releasing.lock().unwrap();
+        if *releasing && self.state.lock().unwrap().queue.is_empty() {
+            *releasing = false;
+            self.locks.release_writer();
+        }
+    }
+
+    fn perform(&self, op: &DiskOp) -> io::Result<DiskResult> {
+        match op {
+            DiskOp::Read { offset, length } => {
+                self.store.read(*offset, *length as usize).map(DiskResult::Data)
+            }
+            DiskOp::Write { offset, data } => {
+                self.store.write(*offset, data).map(|()| DiskResult::Done)
+            }
+            DiskOp::Flush => self.store.flush().map(|()| DiskResult::Done),
+        }
+    }
+
+    fn hash(&self, block: Range<u64>) -> io::Result<u128> {
+        let length = block.end - block.start;
+        if length == BLOCK_BYTES && self.store.is_hole(block.clone()) {
+            return Ok(*HOLE_HASH);
+        }
+        Ok(xxh3_128(&self.store.read(block.start, length as usize)?))
+    }
+
+    /// Repeats `attempt` until it works. `None` if the disk is dropped first.
+    fn persist<T>(&self, attempt: impl Fn() -> io::Result<T>) -> Option<T> {
+        let cause = match attempt() {
+            Ok(value) => return Some(value),
+            Err(cause) => cause,
+        };
+        self.begin_failing(&cause);
+        let mut pause = FIRST_RETRY;
+        loop {
+            std::thread::sleep(pause);
+            pause = LONGEST_RETRY.min(pause * 2);
+            if self.state.lock().unwrap().closed {
+                return None;
+            }
+            if let Ok(value) = attempt() {
+                self.end_failing();
+                return Some(value);
+            }
+        }
+    }
+
+    fn begin_failing(&self, cause: &io::Error) {
+        let cure = match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "you free some space",
+            _ => "the storage works again",
+        };
+        let path = self.path.display();
+        let mut state = self.state.lock().unwrap();
+        state.failing += 1;
+        self.health
+            .fail(format!("the disk {path} is failing: {cause}; requests wait until {cure}"));
+    }
+
+    fn end_failing(&self) {
+        let mut state = self.state.lock().unwrap();
+        state.failing -= 1;
+        if state.failing == 0 {
+            self.health.recover();
+        }
+    }
+}
+
+fn wait_exactly(delay: Duration) {
+    let started = Instant::now();
+    std::thread::sleep(delay.saturating_sub(WAKE_UP_TIME));
+    while started.elapsed() < delay {
+        std::hint::spin_loop();
+    }
+}

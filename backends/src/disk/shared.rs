@@ -1,0 +1,99 @@
+//! A disk that another host may take over at any moment.
+//!
+//! That host could not flush our cache, so a write completes only once the storage has it. And
+//! that host may have written since we last looked, so no read is answered from our cache.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use bytes::Bytes;
+use rustix::fs::{Advice, fadvise};
+
+use super::Options;
+use super::host_file::HostFile;
+use super::store::{Medium, PAGE_BYTES, Store, pages_around};
+
+pub struct Shared {
+    /// Bypasses the cache. Some file systems cannot, and some not for a single sector.
+    direct: Option<HostFile>,
+    /// Goes through the cache, which is emptied around each use.
+    buffered: HostFile,
+}
+
+impl Shared {
+    pub fn open(file: &File, options: &Options) -> io::Result<Self> {
+        // By descriptor, so that it is the file that was checked and locked.
+        let reopen = |flags| {
+            OpenOptions::new()
+                .read(true)
+                .write(!options.readonly)
+                .custom_flags(libc::O_DSYNC | flags)
+                .open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+        };
+        let direct = match reopen(libc::O_DIRECT) {
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => None,
+            other => Some(HostFile::new(other?, options.volatile_cache)?),
+        };
+        let buffered = reopen(0)?;
+        // Reading ahead would cache pages that no request then drops.
+        fadvise(&buffered, 0, None, Advice::Random)?;
+        if !options.readonly {
+            // Whatever made the image may have left it in this host's cache.
+            file.sync_data()?;
+        }
+        fadvise(file, 0, None, Advice::DontNeed)?;
+        Ok(Self { direct, buffered: HostFile::new(buffered, options.volatile_cache)? })
+    }
+
+    fn transfer(
+        &self,
+        pages: Range<u64>,
+        mut transfer: impl FnMut(&HostFile) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if let Some(direct) = &self.direct {
+            match transfer(direct) {
+                Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => {}
+                outcome => return outcome,
+            }
+        }
+        self.buffered.forget(pages.clone())?;
+        transfer(&self.buffered)?;
+        self.buffered.forget(pages)
+    }
+}
+
+impl Store for Shared {
+    fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
+        let (mut buffer, aligned) = aligned_buffer(length);
+        let pages = pages_around(offset, length);
+        self.transfer(pages, |file| file.read(offset, &mut buffer[aligned.clone()]))?;
+        Ok(Bytes::from(buffer).slice(aligned))
+    }
+
+    fn write(&self, offset: u64, data: &Bytes) -> io::Result<()> {
+        let (mut buffer, aligned) = aligned_buffer(data.len());
+        let copy = &mut buffer[aligned];
+        copy.copy_from_slice(data);
+        self.transfer(pages_around(offset, data.len()), |file| file.write(offset, copy))
+    }
+
+    /// Every completed write is durable already.
+    fn flush(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn is_hole(&self, range: Range<u64>) -> bool {
+        self.buffered.is_hole(range)
+    }
+}
+
+/// A buffer, and `length` bytes of it that start on a page, as `O_DIRECT` needs.
+fn aligned_buffer(length: usize) -> (Vec<u8>, Range<usize>) {
+    let buffer = vec![0; length + PAGE_BYTES as usize];
+    let address = buffer.as_ptr().addr();
+    let start = address.next_multiple_of(PAGE_BYTES as usize) - address;
+    (buffer, start..start + length)
+}

@@ -1,0 +1,278 @@
+//! Sends and receives Ethernet frames, and rides out a link that is full, down or gone.
+//!
+//! Frames normally go straight to the descriptor. A task of the port's own sends those that had
+//! to be held, watches the link, and opens it again when it has been lost.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use proto::io::MAX_FRAME_BYTES;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{Notify, watch};
+use tokio::task::AbortHandle;
+
+use super::tap::Tap;
+use super::{Error, packet_socket};
+use crate::health::{Health, Monitor};
+
+/// The most frames that wait for the link. Later ones are dropped, as by any full queue.
+pub const MAX_HELD_FRAMES: usize = 4096;
+/// From a bare Ethernet header up. Frames of other lengths are dropped in both directions.
+const FRAME_BYTES: RangeInclusive<usize> = 14..=MAX_FRAME_BYTES;
+/// Ends a discard even if frames keep coming. A tap queues 1000 by default.
+const MAX_DISCARDED_FRAMES: usize = 16 << 10;
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+type Link = Arc<AsyncFd<OwnedFd>>;
+
+/// Must be opened inside a tokio runtime.
+pub struct Port {
+    common: Arc<Common>,
+    keeper: AbortHandle,
+}
+
+struct Common {
+    endpoint: Endpoint,
+    /// `None` while it is lost.
+    link: watch::Sender<Option<Link>>,
+    state: Mutex<State>,
+    health: Monitor,
+    wake_keeper: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    held: VecDeque<Bytes>,
+    dropped: u64,
+    /// The link belongs to another replica for now.
+    dormant: bool,
+}
+
+enum Endpoint {
+    Tap(Tap),
+    Socket(PathBuf),
+}
+
+impl Port {
+    /// Opens a tap that already exists. One that is down opens, and is reported as failing.
+    pub fn tap(name: &str) -> Result<Self, Error> {
+        Self::open(Endpoint::Tap(Tap::find(name)?))
+    }
+
+    /// For a backup on its primary's host. A tap admits one process, so this port opens it only
+    /// when it first sends or [discards](Self::discard_stale).
+    pub fn tap_on_takeover(name: &str) -> Result<Self, Error> {
+        Ok(Self::start(Endpoint::Tap(Tap::find(name)?), None))
+    }
+
+    /// Connects to the user-mode network.
+    pub fn socket(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::open(Endpoint::Socket(path.as_ref().into()))
+    }
+
+    fn open(endpoint: Endpoint) -> Result<Self, Error> {
+        let link = endpoint.open()?;
+        Ok(Self::start(endpoint, Some(link)))
+    }
+
+    fn start(endpoint: Endpoint, link: Option<Link>) -> Self {
+        let common = Arc::new(Common {
+            endpoint,
+            state: Mutex::new(State { dormant: link.is_none(), ..State::default() }),
+            link: watch::Sender::new(link),
+            health: Monitor::default(),
+            wake_keeper: Notify::new(),
+        });
+        Self { keeper: tokio::spawn(common.clone().keep()).abort_handle(), common }
+    }
+
+    /// The next frame, however long the link is away. Cancel-safe.
+    pub async fn recv(&self) -> Bytes {
+        let mut links = self.common.link.subscribe();
+        loop {
+            let link = links.borrow_and_update().clone();
+            let Some(link) = link else {
+                let _ = links.changed().await;
+                continue;
+            };
+            let read = |fd: &OwnedFd| self.common.endpoint.read(fd);
+            tokio::select! {
+                biased;
+                outcome = link.async_io(Interest::READABLE, read) => match outcome {
+                    Ok(Some(frame)) => return frame,
+                    Ok(None) => {}
+                    Err(cause) => self.common.fail(self.common.endpoint.explain(cause)),
+                },
+                _ = links.changed() => {}
+            }
+        }
+    }
+
+    /// A frame that has already arrived, if there is one. Always asks the kernel.
+    pub fn try_recv(&self) -> Option<Bytes> {
+        self.common.endpoint.read(self.common.link()?.get_ref()).ok()?
+    }
+
+    /// Sends a frame, or holds it until the link takes it. Never waits.
+    pub fn send(&self, frame: Bytes) {
+        let mut state = self.common.state.lock().unwrap();
+        state.dormant = false;
+        if !FRAME_BYTES.contains(&frame.len()) || state.held.len() == MAX_HELD_FRAMES {
+            state.dropped += 1;
+            return;
+        }
+        if state.held.is_empty() {
+            let write = |link: Link| self.common.endpoint.write(link.get_ref(), &frame).is_ok();
+            if self.common.link().is_some_and(write) {
+                return;
+            }
+            self.common.wake_keeper.notify_one();
+        }
+        state.held.push_back(frame);
+    }
+
+    /// Throws away what arrived while this replica was a backup. Call it before the announcement.
+    pub fn discard_stale(&self) {
+        if std::mem::take(&mut self.common.state.lock().unwrap().dormant) {
+            self.common.wake_keeper.notify_one();
+        }
+        let Some(link) = self.common.link() else { return };
+        for _ in 0..MAX_DISCARDED_FRAMES {
+            if self.common.endpoint.read(link.get_ref()).is_err() {
+                break;
+            }
+        }
+    }
+
+    pub fn health(&self) -> watch::Receiver<Health> {
+        self.common.health.watch()
+    }
+
+    /// How many frames wait for the link.
+    pub fn held_frames(&self) -> usize {
+        self.common.state.lock().unwrap().held.len()
+    }
+
+    /// How many frames [`Self::send`] has dropped.
+    pub fn dropped_frames(&self) -> u64 {
+        self.common.state.lock().unwrap().dropped
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.keeper.abort();
+    }
+}
+
+impl Common {
+    fn link(&self) -> Option<Link> {
+        self.link.borrow().clone()
+    }
+
+    fn fail(&self, error: Error) {
+        // A tap that is only down keeps its descriptor.
+        if !matches!(error, Error::TapDown(_)) && self.link.send_replace(None).is_some() {
+            self.wake_keeper.notify_one();
+        }
+        self.health.fail(error);
+    }
+
+    async fn keep(self: Arc<Self>) {
+        while self.state.lock().unwrap().dormant {
+            self.wake_keeper.notified().await;
+        }
+        loop {
+            match self.tend().await {
+                Ok(()) => {
+                    drop(tokio::time::timeout(CHECK_INTERVAL, self.wake_keeper.notified()).await)
+                }
+                Err(error) => {
+                    self.fail(error);
+                    tokio::time::sleep(RETRY_INTERVAL).await;
+                }
+            }
+        }
+    }
+
+    /// Makes sure that the link is open and up, and sends all that is held.
+    async fn tend(&self) -> Result<(), Error> {
+        let link = match self.link() {
+            Some(link) => link,
+            None => {
+                let link = self.endpoint.open()?;
+                self.link.send_replace(Some(link.clone()));
+                link
+            }
+        };
+        if let Endpoint::Tap(tap) = &self.endpoint {
+            tap.check(link.get_ref())?;
+        }
+        let send_held = |fd: &OwnedFd| {
+            let held = &mut self.state.lock().unwrap().held;
+            while let Some(frame) = held.front() {
+                self.endpoint.write(fd, frame)?;
+                held.pop_front();
+            }
+            Ok(())
+        };
+        let sent = match send_held(link.get_ref()) {
+            Err::<(), io::Error>(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                link.async_io(Interest::WRITABLE, send_held).await
+            }
+            outcome => outcome,
+        };
+        sent.map_err(|cause| self.endpoint.explain(cause))?;
+        self.health.recover();
+        Ok(())
+    }
+}
+
+impl Endpoint {
+    fn open(&self) -> Result<Link, Error> {
+        let fd = match self {
+            Self::Tap(tap) => tap.open()?,
+            Self::Socket(path) => {
+                packet_socket::connect(path).map_err(|cause| self.explain(cause))?
+            }
+        };
+        crate::sys::register(fd).map(Arc::new).map_err(|cause| self.explain(cause))
+    }
+
+    /// `None` for a frame of a length that no guest may receive.
+    fn read(&self, fd: &OwnedFd) -> io::Result<Option<Bytes>> {
+        // One byte more, to tell a frame that was cut short.
+        let mut buffer = [0; MAX_FRAME_BYTES + 1];
+        let length = match self {
+            Self::Tap(_) => rustix::io::read(fd, &mut buffer)?,
+            Self::Socket(_) => packet_socket::recv(fd, &mut buffer)?,
+        };
+        Ok(FRAME_BYTES.contains(&length).then(|| Bytes::copy_from_slice(&buffer[..length])))
+    }
+
+    fn write(&self, fd: &OwnedFd, frame: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Tap(_) => match rustix::io::write(fd, frame) {
+                // The kernel refuses this frame, and holding it would block all later ones.
+                Ok(_) | Err(rustix::io::Errno::INVAL) => Ok(()),
+                Err(errno) => Err(errno.into()),
+            },
+            Self::Socket(_) => packet_socket::send(fd, frame).map(drop),
+        }
+    }
+
+    fn explain(&self, cause: io::Error) -> Error {
+        match self {
+            Self::Tap(tap) => tap.explain(cause),
+            Self::Socket(path) => Error::NatUnreachable(path.clone(), cause),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Opens a tap device that the operator has made, and tells whether it still works.
+
+use std::fs::OpenOptions;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixDatagram;
+
+use super::Error;
+use crate::sys;
+
+pub struct Tap {
+    name: String,
+    /// Any socket will do for asking about interfaces.
+    control: UnixDatagram,
+}
+
+impl Tap {
+    /// Checks that the interface exists, without opening it.
+    pub fn find(name: &str) -> Result<Self, Error> {
+        let control = UnixDatagram::unbound().map_err(|cause| Error::Tap(name.into(), cause))?;
+        let tap = Self { name: name.into(), control };
+        tap.flags()?;
+        Ok(tap)
+    }
+
+    pub fn open(&self) -> Result<OwnedFd, Error> {
+        // Attaching to a name that does not exist would create a tap that leads nowhere.
+        self.flags()?;
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+        let tun = options.open("/dev/net/tun").map_err(Error::NoTun)?;
+        sys::attach_tap(&tun, &self.name).map_err(|cause| self.explain(cause))?;
+        if sys::tap_flags(&tun).map_err(|cause| self.explain(cause))? & libc::IFF_PERSIST == 0 {
+            // It was deleted just now, and this one is our own making. Closing removes it.
+            return Err(Error::TapMissing(self.name.clone()));
+        }
+        Ok(tun.into())
+    }
+
+    pub fn check(&self, tun: &OwnedFd) -> Result<(), Error> {
+        sys::tap_flags(tun).map_err(|cause| self.explain(cause))?;
+        if self.flags()? & libc::IFF_UP == 0 {
+            Err(Error::TapDown(self.name.clone()))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn explain(&self, cause: io::Error) -> Error {
+        let name = self.name.clone();
+        match cause.raw_os_error() {
+            Some(libc::ENODEV | libc::EBADFD) => Error::TapMissing(name),
+            Some(libc::EINVAL) => Error::NotATap(name),
+            Some(libc::EBUSY) => Error::TapBusy(name),
+            Some(libc::EPERM) => Error::TapDenied(name),
+            Some(libc::EIO) => Error::TapDown(name),
+            _ => Error::Tap(name, cause),
+        }
+    }
+
+    fn flags(&self) -> Result<libc::c_int, Error> {
+        sys::interface_flags(&self.control, &self.name).map_err(|cause| self.explain(cause))
+    }
+}

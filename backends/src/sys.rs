@@ -1,0 +1,106 @@
+//! The few system calls that rustix does not wrap. All of this crate's unsafe code is here.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use libc::{c_int, c_short};
+use tokio::io::unix::AsyncFd;
+
+/// Registers a descriptor with the current tokio runtime.
+pub fn register(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` keeps one descriptor open for all its life, and this crate never
+    // replaces the one inside an `AsyncFd`.
+    Ok(unsafe { AsyncFd::register(fd) }?)
+}
+
+#[derive(Clone, Copy)]
+pub enum Lock {
+    Shared,
+    Exclusive,
+    Released,
+}
+
+/// Sets an open file description's lock on `range`. False if another's lock stands in the way.
+pub fn set_lock(file: impl AsFd, lock: Lock, range: Range<i64>) -> io::Result<bool> {
+    match lock_command(file, libc::F_OFD_SETLK, lock, range) {
+        Ok(_) => Ok(true),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+            Ok(false)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether any other open file description has a lock in `range`.
+pub fn is_locked(file: impl AsFd, range: Range<i64>) -> io::Result<bool> {
+    // To the kernel, a length of zero means "to the end".
+    if range.is_empty() {
+        return Ok(false);
+    }
+    let found = lock_command(file, libc::F_OFD_GETLK, Lock::Exclusive, range)?;
+    Ok(c_int::from(found.l_type) != libc::F_UNLCK)
+}
+
+fn lock_command(
+    file: impl AsFd,
+    command: c_int,
+    lock: Lock,
+    range: Range<i64>,
+) -> io::Result<libc::flock> {
+    let kind = match lock {
+        Lock::Shared => libc::F_RDLCK,
+        Lock::Exclusive => libc::F_WRLCK,
+        Lock::Released => libc::F_UNLCK,
+    };
+    let mut request = libc::flock {
+        l_type: kind as c_short,
+        l_whence: libc::SEEK_SET as c_short,
+        l_start: range.start,
+        l_len: range.end - range.start,
+        l_pid: 0,
+    };
+    // SAFETY: the descriptor is open, and both lock commands touch only the one `flock`.
+    check(unsafe { libc::fcntl(file.as_fd().as_raw_fd(), command, &raw mut request) })?;
+    Ok(request)
+}
+
+/// Attaches a descriptor of /dev/net/tun to the tap `name`, for bare Ethernet frames.
+pub fn attach_tap(tun: impl AsFd, name: &str) -> io::Result<()> {
+    flags_command(tun, libc::TUNSETIFF, name, libc::IFF_TAP | libc::IFF_NO_PI).map(drop)
+}
+
+/// The `IFF_` flags of the tap that `tun` is attached to. Fails once that tap has been deleted.
+pub fn tap_flags(tun: impl AsFd) -> io::Result<c_int> {
+    flags_command(tun, libc::TUNGETIFF, "", 0)
+}
+
+/// The `IFF_` flags of the interface `name`, in the network namespace of `socket`.
+pub fn interface_flags(socket: impl AsFd, name: &str) -> io::Result<c_int> {
+    flags_command(socket, libc::SIOCGIFFLAGS as libc::Ioctl, name, 0)
+}
+
+fn flags_command(
+    fd: impl AsFd,
+    command: libc::Ioctl,
+    name: &str,
+    flags: c_int,
+) -> io::Result<c_int> {
+    // SAFETY: `ifreq` is plain data, for which all zeroes is a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    if name.len() >= request.ifr_name.len() {
+        return Err(io::Error::from_raw_os_error(libc::ENODEV));
+    }
+    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    request.ifr_ifru.ifru_flags = flags as c_short;
+    // SAFETY: the descriptor is open, and each command used above touches only the one `ifreq`.
+    check(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), command, &raw mut request) })?;
+    // SAFETY: every byte of the union is initialised, and any bits are a valid `c_short`.
+    Ok(c_int::from(unsafe { request.ifr_ifru.ifru_flags }))
+}
+
+fn check(result: c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
