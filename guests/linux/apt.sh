@@ -1,0 +1,84 @@
+# shellcheck shell=bash disable=SC2154,SC2034 # build-linux sets and reads the variables.
+# Downloads packages with an apt state of our own, so that neither the host's lists nor its
+# installed packages matter.
+
+readonly SUITE=bookworm KERNEL_PACKAGE=linux-image-cloud-amd64
+readonly KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
+
+apt_sources() {
+    echo "deb [signed-by=$KEYRING] ${DEBIAN_MIRROR:-http://deb.debian.org/debian} $SUITE main"
+    echo "deb [signed-by=$KEYRING]" \
+        "${DEBIAN_SECURITY_MIRROR:-http://deb.debian.org/debian-security} $SUITE-security main"
+}
+
+# The part of the host's configuration that says how to reach a mirror.
+apt_network_options() {
+    [[ -r $KEYRING ]] || die "$KEYRING is missing; install the package debian-archive-keyring"
+    apt-config dump | grep -iE '^Acquire::(https?::|Check-|Retries)' || true
+}
+
+private_apt() { APT_CONFIG=$cache/apt/apt.conf "$@" 9>&-; }
+
+# quietly COMMAND...: shows the command's output only if it fails.
+quietly() { "$@" >"$work/log" 2>&1 || { tail -n 30 "$work/log" >&2; return 1; }; }
+
+apt_update() {
+    say "fetching Debian's package lists"
+    rm -f "$cache/apt/fetched"
+    quietly private_apt apt-get update --error-on=any ||
+        die "cannot fetch Debian's package lists; check the network, or set DEBIAN_MIRROR"
+    apt_sources >"$cache/apt/fetched"
+}
+
+apt_init() {
+    local state=$cache/apt
+    mkdir -p "$state"/{etc/apt/{apt.conf.d,preferences.d},var/lib/apt/lists/partial,empty/partial} \
+        "$state/var/cache/apt/archives/partial" "$cache/unpacked"
+    touch "$state/status"
+    apt_sources >"$state/etc/apt/sources.list"
+    {
+        apt_network_options
+        cat <<END
+Dir "$state";
+Dir::State::status "$state/status";
+APT::Architecture "amd64";
+APT::Architectures { "amd64"; };
+APT::Install-Recommends "false";
+APT::Sandbox::User "$(id -un 2>/dev/null || echo root)";
+Acquire::Languages "none";
+END
+    } >"$state/apt.conf"
+    if $update || ! apt_sources | cmp -s - "$state/fetched"; then apt_update; fi
+}
+
+# download PACKAGE...: prints the files of these packages and of all that they depend on.
+download() {
+    local install=(private_apt apt-get install --yes --download-only -qq)
+    # Mirrors drop old versions, so a failure may only mean that our lists are stale.
+    if ! "${install[@]}" "$@" >/dev/null 2>&1; then
+        apt_update
+        quietly "${install[@]}" "$@" || die "cannot download the packages; check their names"
+    fi
+    "${install[@]}" --print-uris -o "Dir::Cache::archives=$cache/apt/empty" "$@" |
+        awk -v folder="$cache/apt/var/cache/apt/archives" '{ print folder "/" $2 }'
+}
+
+# download_alone PACKAGE: prints the file of one package, without its dependencies.
+download_alone() {
+    local folder=$cache/apt/var/cache/apt/archives file
+    file=$(cd "$cache/apt/empty" && private_apt apt-get download --print-uris "$1" | cut -d' ' -f2)
+    [[ -f $folder/$file ]] || (cd "$folder" && quietly private_apt apt-get download "$1") ||
+        die "cannot download $1; try --update"
+    echo "$folder/$file"
+}
+
+# package_tar FILE: prints the path of a package's files as a plain tar, made once.
+package_tar() {
+    local tar
+    tar=$cache/unpacked/$(basename "$1" .deb).tar
+    if [[ ! -f $tar ]]; then
+        dpkg-deb --fsys-tarfile "$1" >"$tar.part"
+        mv "$tar.part" "$tar"
+    fi
+    echo "$tar"
+}
