@@ -1,0 +1,38 @@
+//! virtio-net's saved form.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use proto::io::MAX_FRAME_BYTES;
+use proto::spec::NicSpec;
+use serde::{Deserialize, Serialize};
+
+use super::{IDENTITY, MAX_BACKLOG, Net};
+use crate::StateError;
+use crate::virtio::transport::{Transport, TransportState};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetState {
+    transport: TransportState,
+    backlog: VecDeque<Bytes>,
+}
+
+impl Net {
+    pub(in crate::virtio) fn save(&self) -> NetState {
+        let Self { index: _, spec: _, transport, backlog } = self;
+        NetState { transport: transport.save(), backlog: backlog.clone() }
+    }
+
+    pub(in crate::virtio) fn restore(
+        state: &NetState,
+        index: u8,
+        spec: NicSpec,
+    ) -> Result<Self, StateError> {
+        let NetState { transport, backlog } = state;
+        let bounded = backlog.len() <= MAX_BACKLOG
+            && backlog.iter().all(|frame| frame.len() <= MAX_FRAME_BYTES);
+        StateError::unless(bounded, "virtio-net holds too many frames, or too long a one")?;
+        let transport = Transport::restore(transport, IDENTITY)?;
+        Ok(Self { index, spec, transport, backlog: backlog.clone() })
+    }
+}
