@@ -1,0 +1,159 @@
+//! A performance counter that counts only the guest, and kicks its thread when it overflows.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use epoch::EngineError;
+use perf_event_open_sys::bindings as perf;
+use perf_event_open_sys::{ioctls, perf_event_open};
+use proto::spec::Unit;
+
+use crate::host::{self, BigCores, Vendor};
+use crate::{Result, checked, kick};
+
+/// Some Intel processors take no shorter period.
+pub const MIN_PERIOD: u64 = 128;
+const NEVER: u64 = 1 << 46;
+
+/// `BR_INST_RETIRED.COND` from Ice Lake on, and `BR_INST_RETIRED.CONDITIONAL` before it.
+const INTEL_BRANCH_EVENTS: [u64; 2] = [0x11c4, 0x01c4];
+/// Zen's `ExRetCond`.
+const AMD_BRANCH_EVENTS: [u64; 1] = [0xd1];
+
+const F_SETOWN_EX: libc::c_int = 15;
+const F_OWNER_TID: libc::c_int = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Instructions,
+    /// With its raw event code.
+    ConditionalBranches(u64),
+}
+
+impl Event {
+    /// What might count exactly on this host, best first. Only a test can tell.
+    pub fn candidates() -> impl Iterator<Item = Self> {
+        let codes: &[u64] = match host::vendor() {
+            Vendor::Intel => &INTEL_BRANCH_EVENTS,
+            Vendor::Amd => &AMD_BRANCH_EVENTS,
+        };
+        [Self::Instructions].into_iter().chain(codes.iter().copied().map(Self::ConditionalBranches))
+    }
+
+    pub fn unit(self) -> Unit {
+        match self {
+            Self::Instructions => Unit::Instructions,
+            Self::ConditionalBranches(_) => Unit::ConditionalBranches,
+        }
+    }
+}
+
+pub struct PerfCounter {
+    file: File,
+    count: u64,
+    /// How long it has been enabled but off the processor.
+    nanos_away: u64,
+    pub ioctls: u64,
+}
+
+impl PerfCounter {
+    /// Counts the guests that the calling thread runs. On a hybrid processor, it pins the thread.
+    pub fn open(event: Event) -> Result<Self> {
+        kick::catch_overflows()?;
+        let big_cores = BigCores::find();
+        big_cores.iter().try_for_each(BigCores::pin_thread)?;
+        let pmu_type = big_cores.map(|cores| cores.pmu_type);
+
+        let mut attr = perf::perf_event_attr::default();
+        attr.size = size_of_val(&attr) as u32;
+        (attr.type_, attr.config) = match event {
+            Event::Instructions => {
+                let pmu = u64::from(pmu_type.unwrap_or(0)) << perf::PERF_PMU_TYPE_SHIFT;
+                (perf::PERF_TYPE_HARDWARE, pmu | u64::from(perf::PERF_COUNT_HW_INSTRUCTIONS))
+            }
+            Event::ConditionalBranches(code) => (pmu_type.unwrap_or(perf::PERF_TYPE_RAW), code),
+        };
+        attr.__bindgen_anon_1.sample_period = NEVER;
+        attr.read_format =
+            (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+        attr.set_pinned(1);
+        attr.set_exclude_host(1);
+        // SAFETY: `attr` is initialised, has the size that it states, and outlives the call.
+        let fd =
+            unsafe { perf_event_open(&mut attr, 0, -1, -1, perf::PERF_FLAG_FD_CLOEXEC.into()) };
+        if fd < 0 {
+            return Err(refusal(&io::Error::last_os_error(), host::perf_event_paranoid()));
+        }
+        // SAFETY: the descriptor is new, and nobody else owns it.
+        let file = unsafe { File::from_raw_fd(fd) };
+        // SAFETY: `struct f_owner_ex` is two ints, and the array outlives the call.
+        checked("F_SETOWN_EX", unsafe {
+            libc::fcntl(fd, F_SETOWN_EX, [F_OWNER_TID, libc::gettid()].as_ptr())
+        })?;
+        // SAFETY: the argument is a plain number.
+        checked("F_SETFL", unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC) })?;
+        Ok(Self { file, count: 0, nanos_away: 0, ioctls: 0 })
+    }
+
+    /// Overflows after `period` more events. This also lifts the kernel's throttling, which stops
+    /// a counter only at an overflow, when the guest is on its way out anyway.
+    pub fn arm(&mut self, period: u64) -> Result<()> {
+        let period = period.clamp(MIN_PERIOD, NEVER);
+        self.ioctls += 1;
+        // SAFETY: the request takes a pointer to the period, which outlives the call.
+        let result = unsafe { ioctls::PERIOD(self.file.as_raw_fd(), &raw const period as u64) };
+        checked("PERF_EVENT_IOC_PERIOD", result).map(drop)
+    }
+
+    /// The events since the last call, or `None` if the counter was not there for all of them.
+    pub fn take(&mut self) -> Result<Option<u64>> {
+        let mut words = [[0; 8]; 3];
+        let length = self.file.read(words.as_flattened_mut());
+        if length.map_err(crate::failed("reading the performance counter"))? == 0 {
+            // A pinned counter that lost its slot stays off until it is enabled again.
+            self.ioctls += 1;
+            // SAFETY: the argument is a plain number.
+            checked("PERF_EVENT_IOC_ENABLE", unsafe { ioctls::ENABLE(self.file.as_raw_fd(), 0) })?;
+            return Ok(None);
+        }
+        let [count, enabled, running] = words.map(u64::from_ne_bytes);
+        let events = count.wrapping_sub(std::mem::replace(&mut self.count, count));
+        let away = enabled.saturating_sub(running);
+        Ok((away <= std::mem::replace(&mut self.nanos_away, away)).then_some(events))
+    }
+}
+
+fn refusal(error: &io::Error, paranoid: Option<i32>) -> EngineError {
+    match (error.kind(), paranoid) {
+        (ErrorKind::PermissionDenied, Some(level @ 2..)) => host::unavailable(
+            format!("kernel.perf_event_paranoid is {level}, which forbids counting a guest"),
+            "run `sysctl kernel.perf_event_paranoid=1`, grant CAP_PERFMON",
+        ),
+        (ErrorKind::PermissionDenied, _) => host::unavailable(
+            format!("perf_event_open is forbidden here ({error})"),
+            "allow it in the container's or the service's sandbox",
+        ),
+        _ => host::unavailable(
+            format!("this host has no performance counter for guests ({error})"),
+            "use a bare-metal host",
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_refusal_names_its_own_cure_and_the_translator() {
+        let text = |errno, level| refusal(&io::Error::from_raw_os_error(errno), level).to_string();
+        for (text, cure) in [
+            (text(libc::EACCES, Some(3)), "perf_event_paranoid=1"),
+            (text(libc::EPERM, Some(1)), "sandbox"),
+            (text(libc::ENOENT, Some(3)), "bare-metal"),
+        ] {
+            assert!(text.contains(cure) && text.contains("--engine translator"), "{text}");
+        }
+    }
+}

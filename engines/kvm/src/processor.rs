@@ -1,0 +1,234 @@
+//! The guest's processor on KVM: what every way of ending an epoch has in common.
+
+use epoch::cpu::RFLAGS_FIXED;
+use epoch::{Bus, CpuState, EngineError, Model, Ram};
+use iced_x86::Instruction;
+use kvm_bindings::{KVM_CAP_X86_DISABLE_EXITS, KVM_X86_DISABLE_EXITS_PAUSE, kvm_enable_cap};
+
+use crate::cpuid::{self, Mitigations};
+use crate::inspect::{self, View, is_repeated_string};
+use crate::memory::Memory;
+use crate::state::{self, Transfer};
+use crate::stats::ExitCount;
+use crate::vcpu::{BREAKPOINTS, RFLAGS_RF, Reason, Vcpu};
+use crate::{Counter, Result, failed, host, msr};
+
+/// Three pages in the device hole, which VMX needs on processors without unrestricted guests.
+const TSS_ADDRESS: usize = 0xfffb_d000;
+
+/// What the guest did before it came back to us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// It ran some way, or none. It may be inside a repeated string instruction.
+    Paused,
+    /// We completed an instruction that used the bus. The PMU has not counted it.
+    Served,
+    /// A repeated string instruction used the bus, and has more to do.
+    ServedInPart,
+    Stepped,
+    Breakpoint,
+    /// It ran `HLT`, which the PMU has not counted.
+    Halted,
+    TripleFault,
+}
+
+pub struct Processor {
+    // Dropped before the memory.
+    pub vcpu: Vcpu,
+    exits: Option<ExitCount>,
+    pub memory: Memory,
+    transfer: Transfer,
+    pub halted: bool,
+    shadows_page_tables: bool,
+    /// The state was replaced after the guest last ran.
+    reloaded: bool,
+}
+
+impl Processor {
+    pub fn new(ram: Ram, model: Model, counter: Counter) -> Result<Self> {
+        let kvm = host::open_kvm()?;
+        let vm = kvm.create_vm().map_err(failed("KVM_CREATE_VM"))?;
+        vm.set_tss_address(TSS_ADDRESS).map_err(failed("KVM_SET_TSS_ADDR"))?;
+        if counter == Counter::Pmu {
+            // Whether a PAUSE exits, and so goes uncounted, would depend on timing.
+            let args = [KVM_X86_DISABLE_EXITS_PAUSE.into(), 0, 0, 0];
+            let cap = kvm_enable_cap { cap: KVM_CAP_X86_DISABLE_EXITS, args, ..Default::default() };
+            vm.enable_cap(&cap).map_err(failed("KVM_CAP_X86_DISABLE_EXITS"))?;
+        }
+        let mitigations = Mitigations::of_host(&kvm, counter != Counter::None)?;
+        msr::install_filter(&vm, mitigations.has_spec_ctrl())?;
+        let fd = vm.create_vcpu(0).map_err(failed("KVM_CREATE_VCPU"))?;
+        fd.set_cpuid2(&cpuid::table(model, mitigations)).map_err(failed("KVM_SET_CPUID2"))?;
+        let mut processor = Self {
+            exits: ExitCount::open(&fd),
+            memory: Memory::new(vm, ram)?,
+            vcpu: Vcpu::new(fd)?,
+            transfer: Transfer::new(mitigations.has_spec_ctrl()),
+            halted: false,
+            shadows_page_tables: !host::has_nested_paging(),
+            reloaded: false,
+        };
+        processor.transfer.load(&mut processor.vcpu, &CpuState::long_mode(0, 0, 0))?;
+        Ok(processor)
+    }
+
+    pub fn save(&mut self) -> Result<CpuState> {
+        self.transfer.read(&mut self.vcpu, self.halted)
+    }
+
+    /// A state that is refused changes nothing.
+    pub fn load(&mut self, state: &CpuState) -> Result<()> {
+        let before = self.save()?;
+        if let Err(error) = self.transfer.load(&mut self.vcpu, state) {
+            self.transfer.write(&mut self.vcpu, &before)?;
+            return Err(error);
+        }
+        self.halted = state.halted;
+        self.reloaded = self.vcpu.entries > 0;
+        Ok(())
+    }
+
+    /// Takes back the state after the translator has run the guest for a while.
+    pub fn resume_from(&mut self, state: &CpuState) -> Result<()> {
+        self.halted = state.halted;
+        self.transfer.write(&mut self.vcpu, state)
+    }
+
+    pub fn digest(&self) -> u64 {
+        let regs = self.vcpu.regs();
+        let mut words = [[0; 8]; 18];
+        let values = state::gprs(regs).into_iter().chain([regs.rip, state::rflags(regs)]);
+        words.iter_mut().zip(values).for_each(|(word, value)| *word = value.to_le_bytes());
+        xxhash_rust::xxh3::xxh3_64(words.as_flattened())
+    }
+
+    pub fn view(&self) -> View<'_> {
+        View { ram: &self.memory.ram, sregs: self.vcpu.sregs() }
+    }
+
+    pub fn next_instruction(&self) -> Instruction {
+        self.view().instruction(self.vcpu.regs().rip)
+    }
+
+    /// Whether an interrupt waits, and nothing in the processor holds it back.
+    pub fn interrupt_due(&self, bus: &dyn Bus) -> bool {
+        bus.interrupt_pending()
+            && self.vcpu.interrupts_enabled()
+            && !self.vcpu.in_shadow()
+            && self.vcpu.event_in_flight().is_none()
+    }
+
+    pub fn is_asleep(&self, bus: &dyn Bus) -> bool {
+        self.halted && !self.interrupt_due(bus)
+    }
+
+    /// Starts to deliver the waiting interrupt if it is due, or else has KVM tell us when it is.
+    pub fn offer_interrupt(&mut self, bus: &mut dyn Bus) {
+        if self.interrupt_due(bus)
+            && let Some(vector) = bus.acknowledge_interrupt()
+        {
+            self.halted = false;
+            self.clear_resume_flag();
+            self.vcpu.set_events(false, Some(vector));
+        }
+        self.vcpu.request_window(bus.interrupt_pending());
+    }
+
+    /// RF would show in an interrupt's frame, and would hide one of our breakpoints.
+    pub fn clear_resume_flag(&mut self) {
+        if self.vcpu.regs().rflags & RFLAGS_RF != 0 && self.vcpu.event_in_flight().is_none() {
+            self.vcpu.regs_mut().rflags &= !RFLAGS_RF;
+        }
+    }
+
+    /// Moves past an instruction that we carried out ourselves.
+    pub fn skip(&mut self, instruction: &Instruction) {
+        let regs = self.vcpu.regs_mut();
+        regs.rip = instruction.next_ip();
+        regs.rflags = regs.rflags & !RFLAGS_RF | RFLAGS_FIXED;
+        self.vcpu.set_events(false, None);
+    }
+
+    /// Where the guest can be after its next instruction or event: at `first`, or in a handler.
+    /// There are more exceptions than breakpoints, so `likely` names the one to prefer.
+    pub fn landing_places(&self, first: Option<u64>, likely: Option<u8>) -> Vec<u64> {
+        use inspect::{DOUBLE_FAULT, GENERAL_PROTECTION, INVALID_OPCODE, PAGE_FAULT};
+        let view = self.view();
+        let vectors = [PAGE_FAULT, GENERAL_PROTECTION, INVALID_OPCODE, DOUBLE_FAULT];
+        let handlers = likely.into_iter().chain(vectors).filter_map(|vector| view.handler(vector));
+        // A breakpoint on the next instruction itself would keep it from ever running.
+        let here = self.vcpu.event_in_flight().is_none().then_some(self.vcpu.regs().rip);
+        let mut places = Vec::with_capacity(BREAKPOINTS);
+        for place in first.into_iter().chain(handlers) {
+            if Some(place) != here && !places.contains(&place) {
+                places.push(place);
+            }
+            if places.len() == BREAKPOINTS {
+                break;
+            }
+        }
+        places
+    }
+
+    /// Runs the guest until it next comes back to us, and leaves no access half done.
+    pub fn enter(&mut self, tsc: u64, bus: &mut dyn Bus) -> Result<Event> {
+        if std::mem::take(&mut self.reloaded) && self.shadows_page_tables {
+            self.memory.drop_shadow_tables()?;
+        }
+        let reason = self.vcpu.enter(tsc, bus)?;
+        self.conclude(reason, tsc, bus)
+    }
+
+    fn conclude(&mut self, reason: Reason, tsc: u64, bus: &mut dyn Bus) -> Result<Event> {
+        Ok(match reason {
+            Reason::Paused => Event::Paused,
+            Reason::Stepped => Event::Stepped,
+            Reason::Breakpoint => Event::Breakpoint,
+            Reason::Halted => {
+                self.halted = true;
+                Event::Halted
+            }
+            Reason::Shutdown => {
+                // SVM leaves the registers undefined, so every host is given the same ones.
+                self.load(&CpuState::long_mode(0, 0, 0))?;
+                Event::TripleFault
+            }
+            Reason::Access => {
+                self.vcpu.complete(tsc, bus)?;
+                self.after_access()
+            }
+        })
+    }
+
+    fn after_access(&mut self) -> Event {
+        if self.vcpu.event_in_flight().is_some() {
+            return Event::Paused;
+        }
+        // KVM's emulator sets RF while it is inside a repeated string instruction.
+        if self.vcpu.regs().rflags & RFLAGS_RF == 0 {
+            return Event::Served;
+        }
+        let instruction = self.next_instruction();
+        if !is_repeated_string(&instruction) {
+            return Event::Served;
+        }
+        if self.vcpu.regs().rcx != 0 {
+            return Event::ServedInPart;
+        }
+        // It leaves the last, empty round to the processor, which may or may not count it.
+        self.skip(&instruction);
+        Event::Served
+    }
+
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        let ioctls = self.vcpu.ioctls + self.memory.ioctls;
+        let mut counters = vec![("kvm_entries", self.vcpu.entries), ("kvm_ioctls", ioctls)];
+        counters.extend(self.exits.as_ref().and_then(ExitCount::get).map(|n| ("vm_exits", n)));
+        counters
+    }
+
+    pub fn unsupported(&self, what: &str) -> EngineError {
+        let rip = self.vcpu.regs().rip;
+        EngineError::Unsupported(format!("{what} (at {rip:#x}); use --engine translator"))
+    }
+}

@@ -1,0 +1,66 @@
+//! Runs the guest for a slice of time and counts nothing, for checkpoint mode.
+
+use std::time::Duration;
+
+use epoch::{Bus, Exit, Inexact, Model, Stop};
+
+use crate::Result;
+use crate::kick::Alarm;
+use crate::processor::{Event, Processor};
+use crate::tsc::Running;
+
+const SLICE: Duration = Duration::from_millis(1);
+/// More time for an event that was on its way into the guest when the slice ended.
+const GRACE: Duration = Duration::from_micros(50);
+/// The TSC runs during a slice and the machine's clock does not, so a guest that was saved has
+/// seen a later time than the clock shows. A loaded one starts this far ahead of it.
+const HEAD_START: Duration = Duration::from_millis(3);
+
+pub struct Slicer {
+    alarm: Alarm,
+    tsc: Running,
+    model: Model,
+    loaded: bool,
+    slices: u64,
+}
+
+impl Slicer {
+    pub fn new(cpu: &mut Processor, model: Model) -> Result<Self> {
+        let tsc = Running::new(&mut cpu.vcpu, model.tsc_khz)?;
+        Ok(Self { alarm: Alarm::new()?, tsc, model, loaded: false, slices: 0 })
+    }
+
+    pub fn on_load(&mut self) {
+        self.tsc.forget();
+        self.loaded = true;
+    }
+
+    pub fn run(&mut self, cpu: &mut Processor, bus: &mut dyn Bus) -> Result<Stop> {
+        let lead = if std::mem::take(&mut self.loaded) { HEAD_START } else { Duration::ZERO };
+        let start = bus.tsc(0).saturating_add(self.model.tsc_at(lead.as_nanos() as u64));
+        self.tsc.start(&mut cpu.vcpu, start)?;
+        self.alarm.set(SLICE)?;
+        self.slices += 1;
+        let exit = loop {
+            cpu.offer_interrupt(bus);
+            if cpu.enter(self.tsc.now(), bus)? == Event::TripleFault {
+                break Exit::TripleFault;
+            }
+            if cpu.vcpu.event_in_flight().is_some() {
+                self.alarm.keep_set(GRACE)?;
+            } else if bus.stop_requested() {
+                break Exit::Requested;
+            } else if cpu.is_asleep(bus) {
+                break Exit::Halted;
+            } else if self.alarm.is_spent() {
+                break Exit::Inexact(Inexact::TimeSlice);
+            }
+        };
+        self.tsc.stop();
+        Ok(Stop { executed: 0, exit })
+    }
+
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![("time_slices", self.slices)]
+    }
+}

@@ -1,0 +1,177 @@
+//! Counts by stopping the guest after every instruction. It is slow, but needs no PMU.
+//!
+//! KVM steps with the real trap flag. Instructions that would store the flag, lose the trap or take
+//! it too often run to a breakpoint instead, and breakpoints on the handlers catch exceptions.
+
+use std::time::Duration;
+
+use epoch::{Bus, Exit, Inexact, Stop};
+use iced_x86::{Code, Instruction, Mnemonic, Register};
+
+use crate::inspect::{DIVIDE_ERROR, is_repeated_string};
+use crate::kick::Alarm;
+use crate::processor::{Event, Processor};
+use crate::vcpu::RFLAGS_TF;
+use crate::{Result, host};
+
+/// A guest that takes this many exceptions in one run, which count as nothing, ends its epoch.
+const MAX_EVENTS: u32 = 1024;
+/// How soon we notice a guest that got past the trap flag and the breakpoints.
+const ESCAPE_CHECK: Duration = Duration::from_millis(100);
+const CR4_TSD: u64 = 1 << 2;
+const BREAKPOINT: u8 = 3;
+
+enum Outcome {
+    Retired,
+    /// The guest entered a handler, and no instruction retired.
+    Diverted,
+    Ended(Exit),
+}
+
+pub struct Stepper {
+    alarm: Alarm,
+    /// A software back end ignores both the trap flag and breakpoints in ring 3.
+    steps_user_mode: bool,
+    steps: u64,
+}
+
+impl Stepper {
+    pub fn new() -> Result<Self> {
+        Ok(Self { alarm: Alarm::new()?, steps_user_mode: host::is_hardware(), steps: 0 })
+    }
+
+    pub fn run(&mut self, cpu: &mut Processor, budget: u64, bus: &mut dyn Bus) -> Result<Stop> {
+        let (mut executed, mut events) = (0, 0);
+        let exit = loop {
+            if cpu.is_asleep(bus) {
+                break Exit::Halted;
+            }
+            if executed == budget || events == MAX_EVENTS {
+                break Exit::BudgetSpent;
+            }
+            cpu.offer_interrupt(bus);
+            cpu.vcpu.request_window(false);
+            match self.step(cpu, bus.tsc(executed), bus)? {
+                Outcome::Retired => executed += 1,
+                Outcome::Diverted => events += 1,
+                Outcome::Ended(exit) => break exit,
+            }
+            if bus.stop_requested() {
+                break Exit::Requested;
+            }
+        };
+        self.steps += executed;
+        Ok(Stop { executed, exit })
+    }
+
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![("run_by_kvm", self.steps)]
+    }
+
+    fn step(&mut self, cpu: &mut Processor, tsc: u64, bus: &mut dyn Bus) -> Result<Outcome> {
+        if cpu.vcpu.event_in_flight().is_some() {
+            return self.advance(cpu, Stride::Event, tsc, bus);
+        }
+        let kernel = cpu.vcpu.ring() == 0;
+        if !kernel && !self.steps_user_mode {
+            return Err(cpu.unsupported("this host's software KVM cannot step a guest in ring 3"));
+        }
+        cpu.clear_resume_flag();
+        let instruction = cpu.next_instruction();
+        let was_enabled = cpu.vcpu.interrupts_enabled();
+        let stride = match instruction.mnemonic() {
+            Mnemonic::Hlt if kernel => {
+                cpu.skip(&instruction);
+                cpu.halted = true;
+                return Ok(Outcome::Retired);
+            }
+            Mnemonic::Rdtsc if kernel || cpu.vcpu.sregs().cr4 & CR4_TSD == 0 => {
+                let regs = cpu.vcpu.regs_mut();
+                (regs.rax, regs.rdx) = (tsc & 0xffff_ffff, tsc >> 32);
+                cpu.skip(&instruction);
+                return Ok(Outcome::Retired);
+            }
+            Mnemonic::Pushf | Mnemonic::Pushfq => Stride::To(instruction.next_ip()),
+            _ if is_repeated_string(&instruction) => Stride::To(instruction.next_ip()),
+            Mnemonic::Syscall => Stride::To(cpu.save()?.msrs.lstar),
+            Mnemonic::Int | Mnemonic::Int3 => {
+                let is_int3 = instruction.code() == Code::Int3;
+                let vector = if is_int3 { BREAKPOINT } else { instruction.immediate8() };
+                cpu.view().handler(vector).map_or(Stride::Trap(None), Stride::To)
+            }
+            Mnemonic::Div | Mnemonic::Idiv => Stride::Trap(Some(DIVIDE_ERROR)),
+            _ => Stride::Trap(None),
+        };
+        let outcome = self.advance(cpu, stride, tsc, bus)?;
+        if matches!(outcome, Outcome::Retired) {
+            // A debug exit can cost the shadow, so we keep it ourselves.
+            let shadow = loads_ss(&instruction) || instruction.code() == Code::Sti && !was_enabled;
+            if shadow != cpu.vcpu.in_shadow() {
+                cpu.vcpu.set_events(shadow, None);
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn advance(
+        &mut self,
+        cpu: &mut Processor,
+        stride: Stride,
+        tsc: u64,
+        bus: &mut dyn Bus,
+    ) -> Result<Outcome> {
+        let (target, likely) = match stride {
+            Stride::Trap(likely) => (None, likely),
+            Stride::To(target) => (Some(target), None),
+            Stride::Event => (None, cpu.vcpu.event_in_flight()),
+        };
+        let trap = matches!(stride, Stride::Trap(_));
+        let places = cpu.landing_places(target, likely);
+        let start = cpu.vcpu.regs().rip;
+        loop {
+            cpu.vcpu.set_debug(trap, &places)?;
+            self.alarm.keep_set(ESCAPE_CHECK)?;
+            let event = cpu.enter(tsc, bus)?;
+            let rip = cpu.vcpu.regs().rip;
+            if event == Event::TripleFault {
+                return Ok(Outcome::Ended(Exit::TripleFault));
+            }
+            if cpu.vcpu.event_in_flight().is_some() {
+                continue;
+            }
+            return Ok(match event {
+                Event::Served | Event::Stepped => Outcome::Retired,
+                _ if Some(rip) == target => Outcome::Retired,
+                _ if places.contains(&rip) => {
+                    if trap {
+                        hide_trap_flag_in_frame(cpu);
+                    }
+                    Outcome::Diverted
+                }
+                Event::Paused | Event::ServedInPart if rip == start => continue,
+                _ => Outcome::Ended(Exit::Inexact(Inexact::Overshoot)),
+            });
+        }
+    }
+}
+
+/// How the guest is stopped again.
+#[derive(Clone, Copy)]
+enum Stride {
+    /// By the trap flag. The instruction may well raise this exception.
+    Trap(Option<u8>),
+    /// By a breakpoint where the instruction leads.
+    To(u64),
+    /// By a breakpoint on the handler of the event in flight.
+    Event,
+}
+
+fn loads_ss(instruction: &Instruction) -> bool {
+    instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::SS
+}
+
+fn hide_trap_flag_in_frame(cpu: &Processor) {
+    // The frame ends on a multiple of 16, with or without an error code below RIP, CS and RFLAGS.
+    let rflags = (cpu.vcpu.regs().rsp | 8).wrapping_add(16);
+    cpu.view().clear_bits(rflags.wrapping_add(1), (RFLAGS_TF >> 8) as u8);
+}
