@@ -27,7 +27,7 @@ impl Kvm {
     pub fn new(ram: Ram, model: Model, plan: &Plan) -> Result<Self> {
         let mut cpu = Processor::new(ram, model, plan.counter())?;
         let driver = match plan.method {
-            Method::Step => Driver::Step(Stepper::new()?),
+            Method::Step => Driver::Step(Stepper::new(model)?),
             Method::Pmu { findings, margin } => {
                 Driver::Pmu(Box::new(Pmu::new(&mut cpu, model, findings, margin)?))
             }

@@ -6,6 +6,7 @@ use epoch::Ram;
 use epoch::ram::PAGE_BYTES;
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 use kvm_bindings::kvm_sregs;
+use vm_memory::{Bytes, GuestAddress};
 
 use crate::state::is_canonical;
 
@@ -72,11 +73,13 @@ impl View<'_> {
         (self.read(address, &mut bytes) == N).then_some(bytes)
     }
 
-    /// Clears bits in a byte that the guest has just written.
+    /// Clears bits in a byte of the guest's stack.
     pub fn clear_bits(&self, address: u64, bits: u8) {
-        if let Some(byte) = self.translate(address).and_then(|at| self.host_address(at)) {
-            // SAFETY: the byte is in RAM, and the guest is stopped.
-            unsafe { *byte &= !bits };
+        if let Some([byte]) = self.bytes(address).filter(|[byte]| byte & bits != 0)
+            && let Some(physical) = self.translate(address)
+        {
+            let written = self.ram.guest().write_obj(byte & !bits, GuestAddress(physical));
+            written.expect("the byte was just read from RAM");
         }
     }
 

@@ -5,13 +5,14 @@
 
 use std::time::Duration;
 
-use epoch::{Bus, Exit, Inexact, Stop};
+use epoch::{Bus, Exit, Inexact, Model, Stop};
 use iced_x86::{Code, Instruction, Mnemonic, Register};
 
 use crate::inspect::{DIVIDE_ERROR, is_repeated_string};
 use crate::kick::Alarm;
 use crate::processor::{Event, Processor};
-use crate::vcpu::RFLAGS_TF;
+use crate::state::is_canonical;
+use crate::vcpu::{RFLAGS_RF, RFLAGS_TF};
 use crate::{Result, host};
 
 /// A guest that takes this many exceptions in one run, which count as nothing, ends its epoch.
@@ -20,6 +21,8 @@ const MAX_EVENTS: u32 = 1024;
 const ESCAPE_CHECK: Duration = Duration::from_millis(100);
 const CR4_TSD: u64 = 1 << 2;
 const BREAKPOINT: u8 = 3;
+/// Where an interrupt's frame has RFLAGS, from its RIP.
+const FRAME_RFLAGS: u64 = 16;
 
 enum Outcome {
     Retired,
@@ -30,14 +33,15 @@ enum Outcome {
 
 pub struct Stepper {
     alarm: Alarm,
+    model: Model,
     /// A software back end ignores both the trap flag and breakpoints in ring 3.
     steps_user_mode: bool,
     steps: u64,
 }
 
 impl Stepper {
-    pub fn new() -> Result<Self> {
-        Ok(Self { alarm: Alarm::new()?, steps_user_mode: host::is_hardware(), steps: 0 })
+    pub fn new(model: Model) -> Result<Self> {
+        Ok(Self { alarm: Alarm::new()?, model, steps_user_mode: host::is_hardware(), steps: 0 })
     }
 
     pub fn run(&mut self, cpu: &mut Processor, budget: u64, bus: &mut dyn Bus) -> Result<Stop> {
@@ -91,6 +95,15 @@ impl Stepper {
                 cpu.skip(&instruction);
                 return Ok(Outcome::Retired);
             }
+            // A software back end would mix in the host's features.
+            Mnemonic::Cpuid => {
+                let regs = cpu.vcpu.regs_mut();
+                let answer = self.model.cpuid(regs.rax as u32, regs.rcx as u32);
+                [regs.rax, regs.rbx, regs.rcx, regs.rdx] = answer.map(u64::from);
+                cpu.skip(&instruction);
+                return Ok(Outcome::Retired);
+            }
+            Mnemonic::Iretq => iret_stride(cpu),
             Mnemonic::Pushf | Mnemonic::Pushfq => Stride::To(instruction.next_ip()),
             _ if is_repeated_string(&instruction) => Stride::To(instruction.next_ip()),
             Mnemonic::Syscall => Stride::To(cpu.save()?.msrs.lstar),
@@ -166,12 +179,24 @@ enum Stride {
     Event,
 }
 
+fn iret_stride(cpu: &Processor) -> Stride {
+    let (view, regs) = (cpu.view(), cpu.vcpu.regs());
+    match view.bytes(regs.rsp).map(u64::from_le_bytes) {
+        Some(target) if target != regs.rip && is_canonical(target) => {
+            // The RF of a fault's frame would hide the breakpoint.
+            view.clear_bits(regs.rsp.wrapping_add(FRAME_RFLAGS + 2), (RFLAGS_RF >> 16) as u8);
+            Stride::To(target)
+        }
+        _ => Stride::Trap(None),
+    }
+}
+
 fn loads_ss(instruction: &Instruction) -> bool {
     instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::SS
 }
 
 fn hide_trap_flag_in_frame(cpu: &Processor) {
     // The frame ends on a multiple of 16, with or without an error code below RIP, CS and RFLAGS.
-    let rflags = (cpu.vcpu.regs().rsp | 8).wrapping_add(16);
+    let rflags = (cpu.vcpu.regs().rsp | 8).wrapping_add(FRAME_RFLAGS);
     cpu.view().clear_bits(rflags.wrapping_add(1), (RFLAGS_TF >> 8) as u8);
 }
