@@ -104,7 +104,7 @@ impl Stepper {
                 return Ok(Outcome::Retired);
             }
             Mnemonic::Iretq => iret_stride(cpu),
-            Mnemonic::Pushf | Mnemonic::Pushfq => Stride::To(instruction.next_ip()),
+            Mnemonic::Pushf | Mnemonic::Pushfq | Mnemonic::Sti => Stride::To(instruction.next_ip()),
             _ if is_repeated_string(&instruction) => Stride::To(instruction.next_ip()),
             Mnemonic::Syscall => Stride::To(cpu.save()?.msrs.lstar),
             Mnemonic::Int | Mnemonic::Int3 => {
