@@ -96,3 +96,22 @@ pub enum Message<E> {
     /// To the primary: this backup has stopped, and will never take over.
     Leave { diverged: bool },
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn encode(message: &Message<()>) -> Vec<u8> {
+        postcard::to_stdvec(message).unwrap()
+    }
+
+    #[test]
+    fn the_frequent_messages_keep_their_short_encoding() {
+        let marks = Marks { unstable: 0, unreleased: 3 };
+        let entry = Message::Entry { seq: 1 << 20, marks, payload: () };
+        assert_eq!(encode(&entry), [0, 0x80, 0x80, 0x40, 0, 3]);
+        let ack = Message::Ack { received: 1 << 20, unexecuted: 2 };
+        assert_eq!(encode(&ack), [1, 0x80, 0x80, 0x40, 2]);
+        assert_eq!(encode(&Message::Marks(marks)), [2, 0, 3]);
+    }
+}

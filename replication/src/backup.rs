@@ -125,7 +125,8 @@ impl<E> Backup<E> {
             }
             (_, Message::Record(record)) => cx.learn(checked(*record)?),
             (Link::Resuming, Message::Replace { after, through }) => {
-                if after < self.tail.after() || after > self.tail.last() || through < after {
+                let is_in_tail = (self.tail.after()..=self.tail.last()).contains(&after);
+                if !is_in_tail || through < after.max(cx.gate.released()) {
                     return Err(ProtocolError::BadPosition);
                 }
                 self.link = Link::Replacing { tail: Tail::new(after), through };
@@ -171,7 +172,7 @@ impl<E> Backup<E> {
         if seq != expected {
             return Err(ProtocolError::OutOfOrder { expected, got: seq });
         }
-        if seq - tail.after() > MAX_BACKLOG {
+        if seq - cx.executed > MAX_BACKLOG {
             return Err(ProtocolError::Backlog);
         }
         tail.push(payload);

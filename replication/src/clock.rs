@@ -77,6 +77,11 @@ impl Watch {
         self.deadline = now.saturating_add(config.timeout);
     }
 
+    /// Like `heard`, but a peer whose heartbeats have not begun keeps its longer first wait.
+    pub fn extend(&mut self, now: Duration, config: &Config) {
+        self.deadline = self.deadline.max(now.saturating_add(config.timeout));
+    }
+
     pub fn verdict(&self, now: Duration, config: &Config) -> Option<Reason> {
         if now >= self.deadline {
             Some(Reason::Silent)

@@ -9,7 +9,7 @@
 //! ```
 //! use std::time::Duration;
 //! use proto::cluster::{Member, Record, ReplicaId};
-//! use replication::{Action, Config, Replica};
+//! use understudy_replication::{Action, Config, Replica};
 //!
 //! let me = Member { id: ReplicaId(1), address: None, process: <_>::default(), copies: vec![] };
 //! let record =

@@ -180,7 +180,7 @@ impl<E: Clone> Primary<E> {
 
     pub fn heard_from<O>(&mut self, cx: &Context<E, O>, peer: ReplicaId) {
         if let Some(index) = self.index_of(peer) {
-            self.peers[index].watch.heard(cx.now(), &cx.config);
+            self.peers[index].watch.extend(cx.now(), &cx.config);
         }
     }
 
