@@ -111,7 +111,7 @@ pub(crate) async fn server(
         let mut stream = key.tls.acceptor.accept(stream).await.map_err(tls_failure)?;
         send_verdict(&mut stream, WELCOME).await?;
         Ok(Connection::new(local, peer, tokio::io::split(stream)))
-    } else if owner::is_same_user(&stream).await? {
+    } else if owner::has_usual_source(local, peer) && owner::is_same_user(&stream).await? {
         send_verdict(&mut stream, WELCOME).await?;
         Ok(Connection::new(local, peer, stream.into_split()))
     } else {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use tokio::net::TcpStream;
 
@@ -15,6 +15,13 @@ pub(crate) async fn is_same_user(stream: &TcpStream) -> io::Result<bool> {
     // The kernel walks its whole hash table for this, which takes milliseconds.
     let owner = tokio::task::spawn_blocking(move || find_owner(theirs, ours)).await??;
     Ok(owner == rustix::process::geteuid().as_raw())
+}
+
+/// Whether a client comes from the address that the kernel picks for it. The user-mode network
+/// picks another for what it relays from a guest, which must not pass for the user who runs it.
+pub(crate) fn has_usual_source(local: SocketAddr, peer: SocketAddr) -> bool {
+    let source = peer.ip().to_canonical();
+    source == Ipv4Addr::LOCALHOST || source == local.ip().to_canonical()
 }
 
 fn find_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {

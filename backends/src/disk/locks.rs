@@ -56,6 +56,10 @@ impl Locks {
         // If this fails the lock lasts until the file is closed, which errs on the safe side.
         let _ = set_lock(&self.file, Lock::Released, byte(WRITER));
     }
+
+    pub fn release_all(&self) {
+        let _ = set_lock(&self.file, Lock::Released, 0..WRITER + 1);
+    }
 }
 
 fn byte(offset: i64) -> Range<i64> {

@@ -118,6 +118,7 @@ impl Disk {
                     Err(cause) => break Err(Problem::Lock(cause)),
                 }
             };
+            drop(disk);
             let _ = answer.send(outcome);
         });
         let outcome = match waiting {

@@ -112,10 +112,14 @@ impl Pool {
     }
 }
 
-/// The threads keep the file, and so its locks, until their last system call has returned.
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.0.state.lock().unwrap().closed = true;
+        let mut state = self.0.state.lock().unwrap();
+        state.closed = true;
+        // Otherwise the threads keep the file, and so its locks, until their last call returns.
+        if state.queue.is_empty() {
+            self.0.locks.release_all();
+        }
         self.0.wake.notify_all();
     }
 }

@@ -1,17 +1,26 @@
 //! The host's side of a guest's network card: a [`Port`] to a tap device or to the user-mode
-//! network.
+//! network, [`Nat`].
 
 mod announce;
+mod nat;
 mod packet_socket;
 mod port;
 mod tap;
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use bytes::Bytes;
+use proto::io::MAX_FRAME_BYTES;
+
 pub use self::announce::announcement;
+pub use self::nat::{Forward, Nat};
 pub use self::port::{MAX_HELD_FRAMES, Port};
 pub use crate::Health;
+
+/// From a bare Ethernet header up. Frames of other lengths are dropped in both directions.
+const FRAME_BYTES: RangeInclusive<usize> = 14..=MAX_FRAME_BYTES;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -43,4 +52,12 @@ pub enum Error {
     NatSocket(PathBuf, io::Error),
     #[error("cannot forward from 127.0.0.1:{0}: {1}; choose a free host port above 1023")]
     Forward(u16, io::Error),
+}
+
+/// `None` for a frame of a length that is dropped.
+fn read_frame(read: impl FnOnce(&mut [u8]) -> io::Result<usize>) -> io::Result<Option<Bytes>> {
+    // One byte more, to tell a frame that was cut short.
+    let mut buffer = [0; MAX_FRAME_BYTES + 1];
+    let length = read(&mut buffer)?;
+    Ok(FRAME_BYTES.contains(&length).then(|| Bytes::copy_from_slice(&buffer[..length])))
 }

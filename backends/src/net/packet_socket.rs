@@ -2,10 +2,12 @@
 //!
 //! One message is one frame, as on a tap. A replica that is killed never leaves half of one.
 
-use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
+use std::{fs, io};
 
+use bytes::Bytes;
 use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
@@ -13,12 +15,32 @@ use rustix::net::{
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 /// Asked for; the kernel may grant less.
 const SEND_BUFFER_BYTES: usize = 1 << 20;
+const BACKLOG: i32 = 64;
+
+/// Listens where only this user can connect. Replaces a socket that a dead process left behind.
+pub fn listen(path: &Path) -> io::Result<OwnedFd> {
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    if is_socket
+        && connect(path).is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        fs::remove_file(path)?;
+    }
+    let socket = new()?;
+    rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+    // Nobody can connect until it listens.
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket)
+}
+
+pub fn accept(listener: &OwnedFd) -> io::Result<OwnedFd> {
+    enlarge(rustix::net::accept_with(listener, FLAGS)?)
+}
 
 pub fn connect(path: &Path) -> io::Result<OwnedFd> {
     let socket = new()?;
-    sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_BYTES)?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-    Ok(socket)
+    enlarge(socket)
 }
 
 pub fn send(socket: &OwnedFd, frame: &[u8]) -> io::Result<usize> {
@@ -26,13 +48,18 @@ pub fn send(socket: &OwnedFd, frame: &[u8]) -> io::Result<usize> {
 }
 
 /// The end of the connection is an error, since nobody sends an empty frame.
-pub fn recv(socket: &OwnedFd, buffer: &mut [u8]) -> io::Result<usize> {
-    match rustix::net::recv(socket, buffer, RecvFlags::empty())? {
+pub fn recv(socket: &OwnedFd) -> io::Result<Option<Bytes>> {
+    super::read_frame(|buffer| match rustix::net::recv(socket, buffer, RecvFlags::empty())? {
         (0, _) => Err(io::ErrorKind::ConnectionReset.into()),
         (length, _) => Ok(length),
-    }
+    })
 }
 
 fn new() -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+}
+
+fn enlarge(socket: OwnedFd) -> io::Result<OwnedFd> {
+    sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_BYTES)?;
+    Ok(socket)
 }

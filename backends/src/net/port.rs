@@ -5,27 +5,23 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use proto::io::MAX_FRAME_BYTES;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 
 use super::tap::Tap;
-use super::{Error, packet_socket};
+use super::{Error, FRAME_BYTES, packet_socket, read_frame};
 use crate::health::{Health, Monitor};
 
 /// The most frames that wait for the link. Later ones are dropped, as by any full queue.
 pub const MAX_HELD_FRAMES: usize = 4096;
-/// From a bare Ethernet header up. Frames of other lengths are dropped in both directions.
-const FRAME_BYTES: RangeInclusive<usize> = 14..=MAX_FRAME_BYTES;
 /// Ends a discard even if frames keep coming. A tap queues 1000 by default.
 const MAX_DISCARDED_FRAMES: usize = 16 << 10;
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -247,15 +243,11 @@ impl Endpoint {
         crate::sys::register(fd).map(Arc::new).map_err(|cause| self.explain(cause))
     }
 
-    /// `None` for a frame of a length that no guest may receive.
     fn read(&self, fd: &OwnedFd) -> io::Result<Option<Bytes>> {
-        // One byte more, to tell a frame that was cut short.
-        let mut buffer = [0; MAX_FRAME_BYTES + 1];
-        let length = match self {
-            Self::Tap(_) => rustix::io::read(fd, &mut buffer)?,
-            Self::Socket(_) => packet_socket::recv(fd, &mut buffer)?,
-        };
-        Ok(FRAME_BYTES.contains(&length).then(|| Bytes::copy_from_slice(&buffer[..length])))
+        match self {
+            Self::Tap(_) => read_frame(|buffer| Ok(rustix::io::read(fd, buffer)?)),
+            Self::Socket(_) => packet_socket::recv(fd),
+        }
     }
 
     fn write(&self, fd: &OwnedFd, frame: &[u8]) -> io::Result<()> {
