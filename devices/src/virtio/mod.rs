@@ -8,13 +8,13 @@ mod chain;
 mod device;
 #[cfg(test)]
 mod driver;
+#[cfg(test)]
+mod fuzz;
 mod net;
 mod requests;
 mod rng;
 mod scsi;
 mod state;
-#[cfg(test)]
-mod tests;
 mod transport;
 
 use bytes::Bytes;

@@ -6,6 +6,8 @@
 //! newer one, and old read data never reaches memory that the guest has reused.
 
 mod state;
+#[cfg(test)]
+mod tests;
 
 use proto::io::{
     DiskOp, DiskRequest, DiskResult, MAX_DISK_TRANSFER, MAX_OUTSTANDING_BYTES,

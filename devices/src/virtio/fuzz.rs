@@ -1,0 +1,156 @@
+//! Seeded fuzzing of virtqueues and disk commands. `UNDERSTUDY_FUZZ=N` runs N times as many seeds.
+
+use fastrand::Rng;
+use proto::io::{DiskOp, DiskResult, MAX_FRAME_BYTES, MAX_OUTSTANDING_REQUESTS, Output};
+use virtio_bindings::virtio_mmio::*;
+use virtio_queue::desc::split::Descriptor;
+
+use super::MAX_FRAMES;
+use super::driver::*;
+
+/// Runs `case` once for each seed. The harness shows the last seed if it fails.
+fn fuzz(seeds: u64, case: impl Fn(&mut Rng)) {
+    let factor = std::env::var("UNDERSTUDY_FUZZ").map_or(1, |text| text.parse().unwrap());
+    for seed in 0..seeds * factor {
+        println!("seed {seed}");
+        case(&mut Rng::with_seed(seed));
+    }
+}
+
+/// Mostly zeros and small numbers, which get past the first checks.
+fn sparse_bytes(rng: &mut Rng, length: usize) -> Vec<u8> {
+    let byte = |_| match rng.u8(..10) {
+        0 => rng.u8(..),
+        1 => rng.u8(..9),
+        _ => 0,
+    };
+    (0..length).map(byte).collect()
+}
+
+/// Checks the promises made of outputs, and answers about half of the outstanding requests.
+fn play_host(driver: &mut Driver, rng: &mut Rng) {
+    let outputs = driver.outputs();
+    assert!(outputs.len() <= MAX_FRAMES + MAX_OUTSTANDING_REQUESTS);
+    for output in outputs {
+        assert!(!matches!(output, Output::Packet { frame, .. } if frame.len() > MAX_FRAME_BYTES));
+    }
+    // Restoring checks every outstanding request against its disk and the limits.
+    driver.save_and_restore();
+    for held in driver.virtio.outstanding() {
+        let result = match held.request.op {
+            _ if rng.bool() => continue,
+            _ if held.driver_retries && rng.bool() => DiskResult::Uncertain,
+            DiskOp::Read { length, .. } => {
+                DiskResult::Data(vec![rng.u8(..); length as usize].into())
+            }
+            DiskOp::Write { .. } | DiskOp::Flush => DiskResult::Done,
+        };
+        driver.complete(&held.request, result);
+    }
+}
+
+#[test]
+fn every_scsi_command_is_answered_exactly_once() {
+    const OPCODES: [u8; 18] = [
+        0x03, 0x08, 0x0a, 0x12, 0x1a, 0x25, 0x28, 0x2a, 0x35, 0x5a, 0x88, 0x8a, 0x91, 0x9e, 0xa0,
+        0xa3, 0xa8, 0xaa,
+    ];
+    fuzz(60, |rng| {
+        let mut driver = Driver::new();
+        let mut tickets = Vec::new();
+        for _ in 0..250 {
+            let mut cdb = sparse_bytes(rng, 16);
+            cdb[0] = rng.choice(OPCODES).filter(|_| rng.u8(..8) != 0).unwrap_or(rng.u8(..));
+            cdb[1] = rng.choice([cdb[1], cdb[1], 0, 1, 0x0c, 0x10]).unwrap();
+            let bytes = rng.choice([0, 3, 512, 4096]).unwrap();
+            let (out, room) = if rng.bool() { (bytes, 0) } else { (0, bytes) };
+            tickets.push(driver.command(rng.u8(..3), rng.u64(..4), &cdb, &vec![0; out], room));
+            match rng.u8(..20) {
+                0 => play_host(&mut driver, rng),
+                1 => {
+                    let head = [0, 0, 0, 0, rng.u8(..9), 0, 0, 0, 1, 0, 0, rng.u8(..3), 0, 0, 0, 0];
+                    tickets.push(driver.offer(
+                        CONTROL,
+                        &[&head, &rng.u64(..4).to_le_bytes()],
+                        &[1],
+                    ));
+                }
+                _ => {}
+            }
+        }
+        while !driver.virtio.outstanding().is_empty() {
+            play_host(&mut driver, rng);
+        }
+        assert!(tickets.iter().all(|ticket| driver.used(ticket).is_some()));
+    });
+}
+
+/// An address that is likely to hurt: in a ring, in a buffer, or at an edge.
+fn address(driver: &Driver, rng: &mut Rng) -> u64 {
+    let ring = driver.rings[&rng.choice(QUEUES).unwrap()];
+    let buffer = rng.u64(..driver.next_free);
+    let places = [ring.table, ring.available, ring.used, buffer, MEMORY_BYTES - 16, u64::MAX - 15];
+    rng.choice(places).unwrap()
+}
+
+fn misbehave(driver: &mut Driver, rng: &mut Rng) {
+    let queue = rng.choice(QUEUES).unwrap();
+    match rng.u8(..16) {
+        0 => driver.set(queue.0, 4 * rng.u32(..0x48), rng.u32(..) >> rng.u32(..32)),
+        1 => driver.poke(address(driver, rng) % (MEMORY_BYTES - 15), &sparse_bytes(rng, 16)),
+        2..=4 => {
+            let descriptor = |_| {
+                let length = rng.choice([0, 16, 51, 108, 528, 4096, rng.clone().u32(..)]).unwrap();
+                Descriptor::new(address(driver, rng), length, rng.u16(..8), rng.u16(..5))
+            };
+            driver.write_descriptors(driver.rings[&queue].table, &[(); 4].map(descriptor));
+            driver.publish(queue, rng.u16(..4));
+        }
+        5 => {
+            // A queue whose rings lie anywhere, on top of each other or of another's.
+            driver.set(queue.0, VIRTIO_MMIO_STATUS, 0);
+            driver.set(queue.0, VIRTIO_MMIO_DRIVER_FEATURES_SEL, 1);
+            driver.set(queue.0, VIRTIO_MMIO_DRIVER_FEATURES, 1);
+            driver.set(queue.0, VIRTIO_MMIO_QUEUE_SEL, queue.1);
+            driver.set(queue.0, VIRTIO_MMIO_QUEUE_NUM, 1 << rng.u32(..10));
+            for low in [
+                VIRTIO_MMIO_QUEUE_DESC_LOW,
+                VIRTIO_MMIO_QUEUE_AVAIL_LOW,
+                VIRTIO_MMIO_QUEUE_USED_LOW,
+            ] {
+                let address = address(driver, rng);
+                driver.set(queue.0, low, address as u32);
+                driver.set(queue.0, low + 4, (address >> 32) as u32);
+            }
+            driver.set(queue.0, VIRTIO_MMIO_QUEUE_READY, 1);
+            driver.set(queue.0, VIRTIO_MMIO_STATUS, 15);
+        }
+        6 | 7 => driver.start(queue.0),
+        8 => driver.virtio.receive_entropy(&sparse_bytes(rng, 70), &driver.memory),
+        9 => driver.virtio.receive_frame(0, &sparse_bytes(rng, 70).into(), &driver.memory).unwrap(),
+        10 => play_host(driver, rng),
+        11 => drop(driver.request(BLK, rng.u32(..9), rng.u64(..9), &[0; 512], 512)),
+        12 => drop(driver.command(0, 0, &[0x08, 0, 0, 0, 1], &[], 512)),
+        _ => {
+            let [out, room] = [(); 2].map(|()| rng.choice([0, 1, 16, 24, 51, 108, 513]).unwrap());
+            driver.offer(queue, &[&sparse_bytes(rng, out)], &[room]);
+        }
+    }
+}
+
+#[test]
+fn devices_survive_any_driver_and_work_again_after_a_reset() {
+    fuzz(200, |rng| {
+        let mut driver = Driver::new();
+        (0..400).for_each(|_| misbehave(&mut driver, rng));
+        driver.virtio.reset();
+        while !driver.virtio.outstanding().is_empty() {
+            play_host(&mut driver, rng);
+        }
+        // A device may have written anywhere, but the driver clears all that it uses.
+        driver.outputs();
+        driver.start(SCSI.0);
+        driver.command(0, 0, &[0x35], &[], 0);
+        assert_eq!(driver.only_request().op, DiskOp::Flush);
+    });
+}

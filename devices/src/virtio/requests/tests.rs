@@ -1,0 +1,112 @@
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
+use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_QUEUE_READY, VIRTIO_MMIO_STATUS};
+
+use super::*;
+use crate::virtio::Virtio;
+use crate::virtio::driver::*;
+
+#[test]
+fn requests_beyond_the_limits_wait_in_their_queue_and_keep_their_order() {
+    for (bytes, limit) in [(512, MAX_OUTSTANDING_REQUESTS), (1 << 20, MAX_OUTSTANDING_BYTES >> 20)]
+    {
+        let mut driver = Driver::new();
+        for sector in 0..limit + 2 {
+            driver.request(BLK, VIRTIO_BLK_T_OUT, sector as u64, &vec![1; bytes], 0);
+        }
+        let requests = driver.disk_requests();
+        assert_eq!(requests.len(), limit);
+        driver.save_and_restore();
+        for (next, request) in (limit as u64..).zip(&requests[..2]) {
+            driver.complete(request, DiskResult::Done);
+            let DiskRequest { id, op, .. } = driver.only_request();
+            assert!(
+                id.0 == next && matches!(op, DiskOp::Write { offset, .. } if offset == next * 512)
+            );
+        }
+    }
+}
+
+#[test]
+fn one_busy_device_cannot_starve_another() {
+    let mut driver = Driver::new();
+    for tag in 0..200 {
+        driver.command(0, tag, &[0x35], &[], 0);
+    }
+    driver.request(BLK, VIRTIO_BLK_T_FLUSH, 0, &[], 0);
+    for request in &driver.disk_requests()[..3] {
+        driver.complete(request, DiskResult::Done);
+    }
+    assert!(driver.disk_requests().iter().any(|request| request.disk == 1));
+}
+
+#[test]
+fn orphans_hold_their_own_disk_and_touch_no_memory() {
+    let withdrawals: [fn(&mut Driver, usize); 3] = [
+        |driver, slot| driver.set(slot, VIRTIO_MMIO_STATUS, 0),
+        |driver, slot| driver.set(slot, VIRTIO_MMIO_QUEUE_READY, 0),
+        |driver, _| driver.virtio.reset(),
+    ];
+    let reads: [fn(&mut Driver) -> Ticket; 2] = [
+        |driver| driver.command(0, 1, &[0x08, 0, 0, 0, 1], &[], 512),
+        |driver| driver.request(BLK, VIRTIO_BLK_T_IN, 0, &[], 512),
+    ];
+    for withdraw in withdrawals {
+        for (slot, read) in [SCSI.0, BLK.0].into_iter().zip(reads) {
+            let driver = &mut Driver::new();
+            let old = read(driver);
+            let orphan = driver.only_request();
+            withdraw(driver, slot);
+            assert!(matches!(&driver.virtio.outstanding()[..], [only] if !only.driver_retries));
+            driver.save_and_restore();
+
+            [slot, READONLY_BLK.0].into_iter().for_each(|slot| driver.start(slot));
+            let new = read(driver);
+            driver.request(READONLY_BLK, VIRTIO_BLK_T_IN, 0, &[], 512);
+            assert_eq!(driver.only_request().disk, 3);
+            driver.complete(&orphan, DiskResult::Data(vec![1; 512].into()));
+            assert!(driver.reply(&old).iter().all(|&byte| byte == UNTOUCHED));
+            assert_eq!((driver.used(&old), driver.used(&new)), (None, None));
+            assert_eq!(driver.only_request(), DiskRequest { id: RequestId(2), ..orphan });
+        }
+    }
+}
+
+#[test]
+fn a_result_that_does_not_fit_changes_nothing() {
+    let mut driver = Driver::new();
+    driver.request(BLK, VIRTIO_BLK_T_IN, 0, &[], 512);
+    driver.request(BLK, VIRTIO_BLK_T_FLUSH, 0, &[], 0);
+    driver.outputs();
+    let before = driver.virtio.save();
+    for (id, result, error) in [
+        (0, DiskResult::Done, InputError::WrongResult(0)),
+        (0, DiskResult::Data(vec![0; 511].into()), InputError::WrongResult(0)),
+        (1, DiskResult::Data(vec![].into()), InputError::WrongResult(1)),
+        (2, DiskResult::Done, InputError::UnknownRequest(2)),
+    ] {
+        assert_eq!(driver.virtio.complete(RequestId(id), &result, &driver.memory, NOW), Err(error));
+        assert_eq!(driver.virtio.save(), before);
+    }
+}
+
+#[test]
+fn requests_that_no_device_could_make_are_not_restored() {
+    let mut driver = Driver::new();
+    driver.request(BLK, VIRTIO_BLK_T_OUT, 0, &[0; 512], 0);
+    driver.request(BLK, VIRTIO_BLK_T_IN, 0, &[], 512);
+    driver.outputs();
+    let damage: [fn(&mut RequestsState); 6] = [
+        |state| state.next_id = 1,
+        |state| state.next_id = u64::MAX,
+        |state| state.pending.swap(0, 1),
+        |state| state.pending[0].request.disk = 3,
+        |state| state.pending[0].request.disk = 4,
+        |state| state.pending[1].request.op = DiskOp::Read { offset: SECTORS * 512, length: 512 },
+    ];
+    for damage in damage {
+        let mut state = driver.virtio.save();
+        damage(&mut state.requests);
+        assert!(Virtio::restore(&state, &DISKS, &NICS, &driver.memory).is_err());
+    }
+    assert!(Virtio::restore(&driver.virtio.save(), &DISKS[..2], &NICS, &driver.memory).is_err());
+}
