@@ -1,0 +1,199 @@
+//! Disks that work: what opens, who may open it, and in what order requests take effect.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use proto::io::{DiskOp, DiskResult};
+use tempfile::TempDir;
+use understudy_backends::disk::{BLOCK_BYTES, Disk, Durability, Options, Origin, Problem, Sidecar};
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::support::PATIENCE;
+
+pub const DURABILITIES: [Durability; 2] = [Durability::Shared, Durability::Cached];
+
+pub fn image(bytes: u64) -> (TempDir, PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("disk.img");
+    File::create(&path).unwrap().set_len(bytes).unwrap();
+    (folder, path)
+}
+
+pub fn open(path: &Path, durability: Durability, volatile_cache: bool) -> Disk {
+    Disk::open(path, Options { durability, volatile_cache, ..Options::default() }).unwrap()
+}
+
+pub fn write(offset: u64, length: usize, byte: u8) -> DiskOp {
+    DiskOp::Write { offset, data: vec![byte; length].into() }
+}
+
+/// Submits overlapping requests without waiting, and expects the results of running them in turn.
+pub async fn behaves_like_one_request_at_a_time(disk: &Disk) {
+    const SECTORS: usize = 256;
+    let mut rng = fastrand::Rng::with_seed(4);
+    let mut model = vec![0; SECTORS * 512];
+    let mut pending = vec![(disk.submit(write(0, model.len(), 0)), DiskResult::Done)];
+    for _ in 0..400 {
+        let unit = if rng.bool() { 512 } else { 4096 };
+        let (start, length) = (rng.usize(..model.len() / unit - 3) * unit, rng.usize(1..=4) * unit);
+        let (offset, bytes) = (start as u64, &mut model[start..start + length]);
+        let (op, expected) = match rng.u8(..16) {
+            0 => (DiskOp::Flush, DiskResult::Done),
+            1..8 => {
+                bytes.fill(rng.u8(..));
+                (write(offset, length, bytes[0]), DiskResult::Done)
+            }
+            _ => (
+                DiskOp::Read { offset, length: length as u32 },
+                DiskResult::Data(bytes.to_vec().into()),
+            ),
+        };
+        pending.push((disk.submit(op), expected));
+    }
+    disk.submit(DiskOp::Flush).await;
+    assert!(fs::read(disk.path()).unwrap()[..model.len()] == model);
+    for (result, expected) in pending.into_iter().rev() {
+        assert!(result.await == expected);
+    }
+}
+
+#[tokio::test]
+async fn requests_take_effect_in_the_order_of_submission() {
+    for durability in DURABILITIES {
+        for volatile_cache in [false, true] {
+            let (_folder, path) = image(1 << 20);
+            behaves_like_one_request_at_a_time(&open(&path, durability, volatile_cache)).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_host_that_dies_loses_only_what_it_may() {
+    for (durability, unflushed) in [(Durability::Shared, 2), (Durability::Cached, 0)] {
+        let (_folder, path) = image(1024);
+        let disk = open(&path, durability, true);
+        disk.submit(write(0, 512, 1)).await;
+        disk.submit(DiskOp::Flush).await;
+        disk.submit(write(512, 512, 2)).await;
+        drop(disk);
+        assert_eq!(fs::read(&path).unwrap(), [[1; 512], [unflushed; 512]].concat());
+    }
+}
+
+#[test]
+fn what_is_no_raw_disk_is_refused_and_left_alone() {
+    let (folder, path) = image(0);
+    let problem = |path: &Path| Disk::open(path, Options::default()).err().unwrap().to_string();
+    assert!(problem(&folder.path().join("absent")).contains("does not exist"));
+    assert!(problem(folder.path()).contains("is a directory"));
+    for (head, length, expected) in [
+        (&b""[..], 0, "is empty"),
+        (b"", 1000, "not a multiple of 512"),
+        (b"QFI\xfb", 196_616, "qcow2"),
+        (b"KDMV", 65_536, "VMDK"),
+        (b"\xfd7zXZ\0", 1001, "xz"),
+    ] {
+        let mut content = head.to_vec();
+        content.resize(length, 0);
+        fs::write(&path, &content).unwrap();
+        assert!(problem(&path).contains(expected), "{}", problem(&path));
+        assert_eq!(fs::read(&path).unwrap(), content);
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[tokio::test]
+async fn requests_outside_the_contract_touch_nothing() {
+    let (_folder, path) = image(1024);
+    let disk = open(&path, Durability::Shared, false);
+    for op in [write(1024, 512, 1), write(1, 512, 1), write(0, 100, 1), write(!511, 1024, 1)] {
+        assert_eq!(disk.submit(op).await, DiskResult::Uncertain);
+    }
+    let readonly = Disk::open(&path, Options { readonly: true, ..Options::default() }).unwrap();
+    assert_eq!(readonly.submit(write(0, 512, 1)).await, DiskResult::Uncertain);
+    assert_eq!(readonly.submit(DiskOp::Flush).await, DiskResult::Done);
+    assert_eq!(fs::read(&path).unwrap(), [0; 1024]);
+}
+
+#[test]
+fn a_disk_belongs_to_one_machine_unless_all_only_read() {
+    let (_folder, path) = image(512);
+    let open =
+        |machine, readonly| Disk::open(&path, Options { machine, readonly, ..Options::default() });
+    let in_use = |machine, readonly| matches!(open(machine, readonly), Err(error) if matches!(error.problem, Problem::InUse));
+    for ours in [0, 7, u64::MAX] {
+        let (primary, backup) = (open(ours, false).unwrap(), open(ours, false).unwrap());
+        drop(primary);
+        assert!(in_use(ours ^ 1, false) && in_use(ours ^ 8, true));
+        drop(backup);
+    }
+    let _readers = (open(1, true).unwrap(), open(2, true).unwrap());
+    assert!(in_use(3, false));
+}
+
+#[tokio::test]
+async fn the_next_writer_waits_for_the_last_one_to_drain() {
+    let (_folder, path) = image(512);
+    let delay = Duration::from_millis(40);
+    let primary = Disk::open(&path, Options { delay, ..Options::default() }).unwrap();
+    let backup = open(&path, Durability::Shared, false);
+    primary.acquire_writer(PATIENCE).await.unwrap();
+    let refused = backup.acquire_writer(Duration::from_millis(10)).await.unwrap_err();
+    assert!(matches!(refused.problem, Problem::WriterBusy));
+
+    let started = Instant::now();
+    (1..=3).for_each(|byte| drop(primary.submit(write(0, 512, byte))));
+    primary.release_writer();
+    backup.acquire_writer(PATIENCE).await.unwrap();
+    assert!(started.elapsed() >= 3 * delay);
+    assert_eq!(fs::read(&path).unwrap(), [3; 512]);
+}
+
+#[tokio::test]
+async fn hashes_depend_on_content_and_not_on_holes() {
+    for durability in DURABILITIES {
+        let (_folder, path) = image(4 * BLOCK_BYTES + 512);
+        let disk = open(&path, durability, true);
+        drop(disk.submit(write(0, 512, 0)));
+        drop(disk.submit(write(3 * BLOCK_BYTES - 512, 512, 9)));
+        let hashes = disk.hash_blocks(0, u64::MAX).await;
+
+        disk.submit(DiskOp::Flush).await;
+        let content = fs::read(&path).unwrap();
+        assert_eq!(hashes, Vec::from_iter(content.chunks(BLOCK_BYTES as usize).map(xxh3_128)));
+        assert_eq!(disk.hash_blocks(2, 2).await, hashes[2..4]);
+        assert!(disk.hash_blocks(disk.blocks(), 1).await.is_empty());
+    }
+}
+
+#[test]
+fn a_copy_id_stays_with_one_file() {
+    let (folder, path) = image(512);
+    let first = Sidecar::load_or_create(&path).unwrap();
+    assert_eq!(first.origin, Origin::New);
+    fs::write(&path, [1; 512]).unwrap();
+    let link = folder.path().join("link.img");
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    assert_eq!(
+        Sidecar::load_or_create(&link).unwrap(),
+        Sidecar { origin: Origin::Known, ..first.clone() }
+    );
+
+    let copy = folder.path().join("copy.img");
+    fs::copy(&path, &copy).unwrap();
+    fs::copy(&first.path, folder.path().join("copy.img.understudy")).unwrap();
+    let copied = Sidecar::load_or_create(&copy).unwrap();
+    fs::rename(&copy, &path).unwrap();
+    let replaced = Sidecar::load_or_create(&path).unwrap();
+    assert!(
+        [copied, replaced].iter().all(|new| new.origin == Origin::Replaced && new.id != first.id)
+    );
+
+    let problem = |text| {
+        fs::write(&first.path, text).unwrap();
+        Sidecar::load_or_create(&path).unwrap_err().problem
+    };
+    assert!(matches!(problem("{"), Problem::SidecarDamaged(_)));
+    assert!(matches!(problem(r#"{"version": 2}"#), Problem::SidecarNewer(_)));
+}

@@ -1,0 +1,112 @@
+//! Disks on storage that is full, broken or particular.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use proto::io::{DiskOp, DiskResult};
+use understudy_backends::disk::{Durability, Problem, Sidecar};
+
+use crate::disk::{DURABILITIES, behaves_like_one_request_at_a_time, image, open, write};
+use crate::support::{PATIENCE, failure, in_namespaces, recovery, shell, skip};
+
+/// An empty image on a new file system, which vanishes with the test's namespace.
+fn image_on(file_system: &str) -> PathBuf {
+    let folder = std::env::temp_dir();
+    shell(&format!("mount -t {file_system} none '{}'", folder.display()));
+    let path = folder.join("disk.img");
+    File::create(&path).unwrap().set_len(1 << 20).unwrap();
+    path
+}
+
+#[tokio::test]
+async fn a_full_disk_holds_requests_until_there_is_room() {
+    if !in_namespaces("mount -t tmpfs none /tmp") {
+        return;
+    }
+    // With the volatile cache it is the sync that fails, and it drops the dirty data.
+    for (durability, volatile) in
+        [(Durability::Shared, false), (Durability::Cached, false), (Durability::Cached, true)]
+    {
+        let path = image_on("tmpfs -o size=256k");
+        let filler = path.with_file_name("filler");
+        fs::write(&filler, vec![1; 1 << 20]).unwrap_err();
+        let disk = open(&path, durability, volatile);
+        let requests =
+            [write(0, 8192, 1), write(4096, 4096, 2), DiskOp::Flush].map(|op| disk.submit(op));
+        assert!(failure(&mut disk.health()).await.contains("free some space"));
+
+        fs::remove_file(filler).unwrap();
+        for request in requests {
+            assert_eq!(request.await, DiskResult::Done);
+        }
+        recovery(&mut disk.health()).await;
+        assert!(fs::read(&path).unwrap()[..8192] == [[1; 4096], [2; 4096]].concat());
+    }
+}
+
+#[tokio::test]
+async fn a_failing_read_is_held_until_it_works_or_the_disk_is_dropped() {
+    for durability in DURABILITIES {
+        let (_folder, path) = image(4096);
+        let disk = open(&path, durability, false);
+        disk.acquire_writer(PATIENCE).await.unwrap();
+        let read = DiskOp::Read { offset: 0, length: 4096 };
+
+        fs::write(&path, []).unwrap();
+        let held = disk.submit(read.clone());
+        assert!(failure(&mut disk.health()).await.contains("truncated"));
+        fs::write(&path, [5; 4096]).unwrap();
+        assert_eq!(held.await, DiskResult::Data(vec![5; 4096].into()));
+
+        fs::write(&path, []).unwrap();
+        let abandoned = [disk.submit(read), disk.submit(write(0, 512, 1))];
+        drop(disk);
+        for request in abandoned {
+            assert_eq!(request.await, DiskResult::Uncertain);
+        }
+        assert_eq!(fs::metadata(&path).unwrap().len(), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_shared_disk_works_without_direct_io() {
+    if in_namespaces("mount -t ramfs none /tmp") {
+        behaves_like_one_request_at_a_time(&open(&image_on("ramfs"), Durability::Shared, true))
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn a_block_device_with_large_sectors_takes_small_requests() {
+    struct LoopDevice(String);
+    impl Drop for LoopDevice {
+        fn drop(&mut self) {
+            shell(&format!("losetup --detach {}", self.0));
+        }
+    }
+    let (folder, path) = image(1 << 20);
+    let attach = Command::new("losetup")
+        .args(["--find", "--show", "--sector-size=4096"])
+        .arg(&path)
+        .output();
+    let Some(output) = attach.ok().filter(|output| output.status.success()) else {
+        return skip("losetup cannot make a loop device");
+    };
+    let device = LoopDevice(String::from_utf8(output.stdout).unwrap().trim().into());
+    let disk = open(device.0.as_ref(), Durability::Shared, true);
+    assert_eq!(disk.bytes(), 1 << 20);
+    behaves_like_one_request_at_a_time(&disk).await;
+    assert!(fs::read(&path).unwrap() == fs::read(&device.0).unwrap());
+
+    assert!(matches!(
+        Sidecar::load_or_create(&device.0).unwrap_err().problem,
+        Problem::NoPlaceForSidecar
+    ));
+    let link = folder.path().join("device");
+    std::os::unix::fs::symlink(&device.0, &link).unwrap();
+    assert_eq!(
+        Sidecar::load_or_create(&link).unwrap().id,
+        Sidecar::load_or_create(&link).unwrap().id
+    );
+}

@@ -1,0 +1,9 @@
+//! Disks, arbiters, fences and taps, through their public interfaces and against the real kernel.
+
+mod arbiter;
+mod disk;
+mod disk_faults;
+mod etcd;
+mod fence;
+mod support;
+mod tap;

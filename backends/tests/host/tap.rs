@@ -1,0 +1,93 @@
+//! Ports on a real tap, in a network namespace of the test's own.
+
+use bytes::Bytes;
+use understudy_backends::net::{Error, MAX_HELD_FRAMES, Port, announcement};
+
+use crate::support::{PATIENCE, failure, in_namespaces, recovery, shell};
+
+const CREATE: &str =
+    "ip tuntap add tap0 mode tap; ip address add 192.0.2.1/24 dev tap0; ip link set tap0 up";
+
+fn mac(number: u8) -> [u8; 6] {
+    [2, 0, 0, 0, 0, number]
+}
+
+/// An ARP request from `mac(number)`, which the namespace's kernel answers.
+fn question(number: u8) -> Bytes {
+    let (arp, addresses) =
+        ([8, 6, 0, 1, 8, 0, 6, 4, 0, 1], [192, 0, 2, 2, 0, 0, 0, 0, 0, 0, 192, 0, 2, 1]);
+    [&[0xff; 6][..], &mac(number), &arp, &mac(number), &addresses].concat().into()
+}
+
+/// Whose question the next answer is to.
+async fn answered(port: &Port) -> u8 {
+    loop {
+        let frame = tokio::time::timeout(PATIENCE, port.recv()).await.unwrap();
+        if frame[12..14] == [8, 6] {
+            return frame[5];
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_tap_that_cannot_be_opened_is_explained() {
+    if !in_namespaces(CREATE) {
+        return;
+    }
+    assert!(matches!(Port::tap("tap0"), Err(Error::TapMissing(_))));
+    assert!(matches!(Port::tap_on_takeover("a-name-that-is-too-long"), Err(Error::TapMissing(_))));
+    assert!(matches!(Port::tap("lo"), Err(Error::NotATap(_))));
+    shell(CREATE);
+    let _primary = Port::tap("tap0").unwrap();
+    assert!(matches!(Port::tap("tap0"), Err(Error::TapBusy(_))));
+}
+
+#[tokio::test]
+async fn frames_wait_for_a_tap_that_is_down_or_deleted() {
+    if !in_namespaces(CREATE) {
+        return;
+    }
+    shell(CREATE);
+    let port = Port::tap("tap0").unwrap();
+    // The new tap stays down until it has its address.
+    for (damage, message, repair) in [
+        ("ip link set tap0 down", "is down", "ip link set tap0 up"),
+        ("ip link delete tap0", "no tap named", CREATE),
+    ] {
+        shell(damage);
+        assert!(failure(&mut port.health()).await.contains(message));
+        (1..=3).for_each(|number| port.send(question(number)));
+        assert_eq!(port.held_frames(), 3);
+        shell(repair);
+        assert_eq!(
+            [answered(&port).await, answered(&port).await, answered(&port).await],
+            [1, 2, 3]
+        );
+        recovery(&mut port.health()).await;
+    }
+
+    shell("ip link set tap0 down");
+    (0..MAX_HELD_FRAMES + 5).for_each(|_| port.send(question(1)));
+    assert_eq!((port.held_frames(), port.dropped_frames()), (MAX_HELD_FRAMES, 5));
+}
+
+#[tokio::test]
+async fn a_backup_starts_with_no_stale_frames_and_inherits_its_hosts_tap() {
+    if !in_namespaces(CREATE) {
+        return;
+    }
+    shell(CREATE);
+    let backup = Port::tap_on_takeover("tap0").unwrap();
+    tokio::task::yield_now().await;
+    let primary = Port::tap("tap0").unwrap();
+    primary.send(question(1));
+    primary.discard_stale();
+    primary.send(question(2));
+    assert_eq!(answered(&primary).await, 2);
+
+    drop(primary);
+    backup.discard_stale();
+    announcement(mac(3)).into_iter().for_each(|frame| backup.send(frame));
+    backup.send(question(3));
+    assert_eq!(answered(&backup).await, 3);
+}
