@@ -5,15 +5,24 @@ use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 
 const TABLES: [&str; 2] = ["/proc/net/tcp", "/proc/net/tcp6"];
 /// A table is not read atomically, and may skip a row while other sockets come and go.
 const ATTEMPTS: usize = 3;
 
+/// A search outlives a handshake that is displaced, so searches need a limit of their own.
+static SEARCHES: Semaphore = Semaphore::const_new(2);
+
 pub(crate) async fn is_same_user(stream: &TcpStream) -> io::Result<bool> {
     let (ours, theirs) = (canonical(stream.local_addr()?), canonical(stream.peer_addr()?));
     // The kernel walks its whole hash table for this, which takes milliseconds.
-    let owner = tokio::task::spawn_blocking(move || find_owner(theirs, ours)).await??;
+    let permit = SEARCHES.acquire().await;
+    let search = move || {
+        let _permit = permit;
+        find_owner(theirs, ours)
+    };
+    let owner = tokio::task::spawn_blocking(search).await??;
     Ok(owner == rustix::process::geteuid().as_raw())
 }
 

@@ -36,11 +36,14 @@ pub(crate) struct Tls {
 
 impl Tls {
     pub fn new(secret: &[u8; SECRET_BYTES]) -> Self {
+        Self::with_keys(derive(secret, b"client"), derive(secret, b"server"))
+    }
+
+    fn with_keys(client_key: Arc<CertifiedKey>, server_key: Arc<CertifiedKey>) -> Self {
         // rustls deprecates ring for its lack of a post-quantum key exchange. We keep it because
         // it is small and builds with nothing but a C compiler.
         #[allow(deprecated)]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let (client_key, server_key) = (derive(secret, b"client"), derive(secret, b"server"));
         let expect = |key: &CertifiedKey| {
             Arc::new(OnlyKey { public: key.cert[0].clone(), provider: provider.clone() })
         };
@@ -168,4 +171,41 @@ impl ClientCertVerifier for OnlyKey {
     }
 
     signature_methods!();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECRET: [u8; SECRET_BYTES] = [1; SECRET_BYTES];
+
+    /// Whether the client, and then the server, finds the handshake good.
+    async fn verdicts(client: &Tls, server: &Tls) -> (bool, bool) {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let name = std::net::Ipv4Addr::LOCALHOST.into();
+        let (client, server) =
+            tokio::join!(client.connector.connect(name, near), server.acceptor.accept(far));
+        (client.is_ok(), server.is_ok())
+    }
+
+    /// Keys that lack the secret: another key, and another key that shows the right public half.
+    fn wrong_keys(role: &[u8]) -> [Arc<CertifiedKey>; 2] {
+        let other = derive(&[2; SECRET_BYTES], role);
+        let mislabelled = CertifiedKey::new(derive(&SECRET, role).cert.clone(), other.key.clone());
+        [other, Arc::new(mislabelled)]
+    }
+
+    #[tokio::test]
+    async fn each_end_checks_the_other_for_itself() {
+        let genuine = Tls::new(&SECRET);
+        assert_eq!(verdicts(&genuine, &genuine).await, (true, true));
+        for key in wrong_keys(b"client") {
+            let client = Tls::with_keys(key, derive(&SECRET, b"server"));
+            assert!(!verdicts(&client, &genuine).await.1);
+        }
+        for key in wrong_keys(b"server") {
+            let server = Tls::with_keys(derive(&SECRET, b"client"), key);
+            assert!(!verdicts(&genuine, &server).await.0);
+        }
+    }
 }

@@ -5,9 +5,13 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
 
 use super::Error;
 use crate::sys;
+
+const CARRIER_CHECKS: usize = 200;
+const CARRIER_INTERVAL: Duration = Duration::from_micros(100);
 
 pub struct Tap {
     name: String,
@@ -31,11 +35,24 @@ impl Tap {
         options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
         let tun = options.open("/dev/net/tun").map_err(Error::NoTun)?;
         sys::attach_tap(&tun, &self.name).map_err(|cause| self.explain(cause))?;
+        self.await_carrier()?;
         if sys::tap_flags(&tun).map_err(|cause| self.explain(cause))? & libc::IFF_PERSIST == 0 {
             // It was deleted just now, and this one is our own making. Closing removes it.
             return Err(Error::TapMissing(self.name.clone()));
         }
         Ok(tun.into())
+    }
+
+    /// Attaching raises the carrier, and until a kernel thread has noticed, the host drops what it
+    /// would send us. That would be the answers to a new primary's first frames.
+    fn await_carrier(&self) -> Result<(), Error> {
+        for _ in 0..CARRIER_CHECKS {
+            if self.flags()? & (libc::IFF_UP | libc::IFF_RUNNING) != libc::IFF_UP {
+                break;
+            }
+            std::thread::sleep(CARRIER_INTERVAL);
+        }
+        Ok(())
     }
 
     pub fn check(&self, tun: &OwnedFd) -> Result<(), Error> {

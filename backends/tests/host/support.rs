@@ -17,7 +17,8 @@ fn test_name() -> String {
 }
 
 pub fn skip(why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {}: {why}", test_name()).unwrap();
+    // Not `eprintln!`, which the harness would capture.
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {}: {why}", test_name());
 }
 
 /// Whether this process was started by [`rerun`].

@@ -187,12 +187,12 @@ impl Relay {
 
     fn read_from_host(&mut self) -> io::Result<()> {
         let socket = self.stack.socket();
-        let mut read = |room: &mut [u8]| match self.host.try_read(room) {
+        let read = |room: &mut [u8]| match self.host.try_read(room) {
             Ok(count) => (count, Ok(count)),
             Err(cause) => (0, Err(cause)),
         };
         while socket.can_send() {
-            match socket.send(&mut read).map_err(io::Error::other)? {
+            match socket.send(read).map_err(io::Error::other)? {
                 Ok(0) => socket.close(),
                 Ok(_) => {}
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
