@@ -14,7 +14,7 @@ use crate::{Result, checked, kick};
 
 /// Some Intel processors take no shorter period.
 pub const MIN_PERIOD: u64 = 128;
-const NEVER: u64 = 1 << 46;
+pub const NEVER: u64 = 1 << 46;
 
 /// `BR_INST_RETIRED.COND` from Ice Lake on, and `BR_INST_RETIRED.CONDITIONAL` before it.
 const INTEL_BRANCH_EVENTS: [u64; 2] = [0x11c4, 0x01c4];

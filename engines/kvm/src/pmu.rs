@@ -12,7 +12,7 @@ use proto::spec::{MAX_EPOCH_LENGTH, Unit};
 use crate::Result;
 use crate::inspect::is_repeated_string;
 use crate::kick::{self, Alarm};
-use crate::perf::{MIN_PERIOD, PerfCounter};
+use crate::perf::{MIN_PERIOD, NEVER, PerfCounter};
 use crate::processor::{Event, Processor};
 use crate::selftest::Findings;
 use crate::stretch::{Pause, Stretcher};
@@ -66,9 +66,13 @@ struct Run<'a> {
     until_overflow: Option<u64>,
     /// The last stretch has begun.
     landing: bool,
+    /// The counter will not overflow again in this run.
+    disarmed: bool,
     /// The thread's CPU time when the count stopped advancing.
     stalled_since: Option<Duration>,
     ending: Option<Exit>,
+    /// The epoch goes on to its exact end, because the guest has most likely not seen the tick.
+    tsc_ticked: bool,
 }
 
 impl Run<'_> {
@@ -146,8 +150,10 @@ impl Pmu {
             executed: 0,
             until_overflow: None,
             landing: false,
+            disarmed: false,
             stalled_since: None,
             ending: None,
+            tsc_ticked: false,
         };
         let exit = self.drive(&mut run)?;
         if let Clock::Running(tsc, _) = &mut self.clock {
@@ -167,9 +173,11 @@ impl Pmu {
             }
             Exit::Inexact(Inexact::Watchdog) => self.totals.watchdogs += 1,
             Exit::Inexact(Inexact::CounterLost) => self.totals.counters_lost += 1,
-            Exit::Inexact(Inexact::TscTicked) => self.totals.tsc_ticks += 1,
             _ => {}
         }
+        self.totals.tsc_ticks += u64::from(run.tsc_ticked);
+        let suspect = run.tsc_ticked && matches!(exit, Exit::BudgetSpent | Exit::Halted);
+        let exit = if suspect { Exit::Inexact(Inexact::TscTicked) } else { exit };
         Ok(Stop { executed: run.executed.min(budget), exit })
     }
 
@@ -245,6 +253,11 @@ impl Pmu {
     /// Has KVM deliver the event in flight, or else run one instruction, which may raise `likely`.
     /// Breakpoints stop it, because the trap flag would show in the guest.
     fn run_one(&mut self, run: &mut Run, likely: Option<u8>) -> Result<()> {
+        if !run.disarmed && (run.landing || run.until_overflow == Some(0)) {
+            // The kernel may have throttled the counter at its overflow, and this restarts it.
+            self.counter.arm(NEVER)?;
+            run.disarmed = true;
+        }
         run.cpu.clear_resume_flag();
         run.cpu.vcpu.request_window(false);
         let (start, executed) = (run.cpu.vcpu.regs().rip, run.executed);
@@ -286,7 +299,7 @@ impl Pmu {
         if let Clock::Frozen(frozen) = &mut self.clock
             && frozen.may_have_ticked(run.cpu.vcpu.left_guest_at)
         {
-            run.give_up(Inexact::TscTicked);
+            run.tsc_ticked = true;
         }
         let counted = self.counter.take()?.unwrap_or_else(|| {
             run.give_up(Inexact::CounterLost);
