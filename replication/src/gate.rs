@@ -22,8 +22,8 @@ impl<O> Gate<O> {
         self.released
     }
 
-    pub fn outputs(&self) -> impl Iterator<Item = &O> {
-        self.held.iter().flat_map(|(_, outputs)| outputs)
+    pub fn entries(&self) -> impl Iterator<Item = (Seq, &[O])> {
+        self.held.iter().map(|(seq, outputs)| (*seq, outputs.as_slice()))
     }
 
     pub fn hold(&mut self, seq: Seq, outputs: Vec<O>) {

@@ -281,6 +281,10 @@ impl<E: Clone, O> Replica<E, O> {
     /// Numbers may be skipped. They may also be repeated: a backup that only stores entries reports
     /// each with no outputs when it stores it, and again with its outputs when it replays it.
     /// Under `Reproduced`, report an entry only if its result was the primary's.
+    ///
+    /// A repair or checkpoint that lets a backup skip entries must carry their
+    /// [held outputs](Self::held_entries). Report those under their own entries' numbers: every
+    /// replica must mean the same outputs by the same watermark.
     pub fn executed(&mut self, now: Duration, seq: Seq, outputs: Vec<O>) {
         assert!(seq <= self.cx.dispatched, "entry {seq} was executed before it was handed out");
         if matches!(self.role(), Role::Primary | Role::Finished(_)) {
@@ -375,7 +379,12 @@ impl<E: Clone, O> Replica<E, O> {
 
     /// The outputs at the gate, or on a backup those kept, oldest first.
     pub fn held_outputs(&self) -> impl Iterator<Item = &O> {
-        self.cx.gate.outputs()
+        self.held_entries().flat_map(|(_, outputs)| outputs)
+    }
+
+    /// The same outputs, with the numbers of the entries that they wait for.
+    pub fn held_entries(&self) -> impl Iterator<Item = (Seq, &[O])> {
+        self.cx.gate.entries()
     }
 
     /// How many of a primary's backups are healthy and able to take over.

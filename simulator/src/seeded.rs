@@ -25,6 +25,8 @@ const PATIENCE_TICKS: u64 = 1_000;
 /// Long enough for any suspicion left over from the storm to come out.
 const STEADY_TICKS: u32 = TIMEOUT_TICKS + 5;
 const LARGEST_BATCH: usize = 12;
+/// A dead node's write is slow even on a fast disk, so that only a fence keeps it from doing harm.
+const ORPHAN_WRITE_PACE: u8 = 2;
 
 /// Runs the simulation that `seed` names. With `trace`, prints every event to standard error.
 pub fn simulate(seed: u64, trace: bool) -> Result<Tally, Violation> {
@@ -113,7 +115,10 @@ impl Run {
 
         let mut events = std::mem::take(&mut self.events);
         self.world.pending(&mut events);
-        events.retain(|&(_, event)| self.chance(self.pace.of(event)));
+        events.retain(|&(node, event)| {
+            let is_orphan = matches!(event, Event::Land(_)) && self.world.runtime(node).is_none();
+            self.chance(if is_orphan { ORPHAN_WRITE_PACE } else { self.pace.of(event) })
+        });
         self.add_routine(&mut events);
         self.rng.shuffle(&mut events);
         for (node, event) in events.drain(..) {

@@ -33,7 +33,7 @@ fn a_pair_in_every_mode() {
 
 #[test]
 fn a_pair_that_overwrites_a_block() {
-    explore(Mode::Revised, 1, Budget { writes: 2, faults: 1, ..NOTHING });
+    explore(Mode::Revised, 1, Budget { writes: 2, faults: 2, ..NOTHING });
 }
 
 #[test]

@@ -63,6 +63,12 @@ fn no_seed_breaks_a_guarantee() {
     }
 }
 
+/// Two takeovers in verified lockstep, the first by a backup that a repair had let skip entries.
+#[test]
+fn outputs_that_a_repair_carried_keep_their_order() {
+    assert_eq!(simulate(272_613, false).err(), None);
+}
+
 #[test]
 fn a_seed_repeats_its_run() {
     for seed in 0..20 {

@@ -118,7 +118,8 @@ impl<E: Clone> Primary<E> {
         match peer.standing {
             _ if peer.failed.is_some() => false,
             Standing::Restoring { .. } => false,
-            // A joiner does not have the outputs from before its state, so they must have left.
+            // The outputs from before its state must have left, since it does not have them. Every
+            // other backup then holds the entries that led to that state.
             Standing::CatchingUp { after, .. } => {
                 cx.gate.released() >= after && !self.is_behind(peer, cx.now(), &cx.config)
             }

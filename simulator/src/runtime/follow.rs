@@ -49,28 +49,37 @@ impl Runtime {
     }
 
     fn execute(&mut self, env: &mut Environment, seq: Seq, payload: Payload, glitch: bool) {
-        let mut outputs = match payload {
+        match payload {
             Payload::State { guest, held } => {
                 (self.guest, self.own_way) = (guest, None);
                 self.stored.clear();
-                held
+                for (entry, outputs) in held {
+                    if entry > self.reported {
+                        self.report(env, entry, outputs);
+                    }
+                }
             }
-            _ if self.own_way.is_some() => return,
-            Payload::Piece if self.mode == Mode::Checkpoint => return,
-            Payload::Piece => Vec::new(),
+            _ if self.own_way.is_some() => {}
+            Payload::Piece if self.mode == Mode::Checkpoint => {}
+            Payload::Piece => self.replica.executed(env.now, seq, Vec::new()),
             Payload::Epoch { inputs, digest } => {
                 if glitch {
                     self.guest.glitch();
                 }
                 let outputs = self.guest.run_epoch(&inputs);
-                if self.guest.digest != digest {
-                    return self.mismatch(env, outputs, glitch);
+                if self.guest.digest == digest {
+                    self.report(env, seq, outputs);
+                } else {
+                    self.mismatch(env, outputs, glitch);
                 }
-                outputs
             }
-        };
+        }
+    }
+
+    fn report(&mut self, env: &Environment, seq: Seq, mut outputs: Vec<Output>) {
         // A write is never released again: P7 has the guest retry it.
         outputs.retain(|output| matches!(output, Output::Word(_)));
+        self.reported = seq;
         self.replica.executed(env.now, seq, stamp(seq, outputs));
     }
 

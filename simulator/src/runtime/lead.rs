@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use super::{Intent, Mode, Payload, Runtime, stamp};
+use super::{Intent, Mode, Payload, Runtime, Stamped, stamp};
 use crate::environment::Environment;
 use crate::guest::{Input, Output, Work};
 
@@ -87,8 +87,9 @@ impl Runtime {
 
     fn append_state(&mut self, now: Duration, outputs: Vec<Output>) {
         self.append(now, Payload::Piece, PIECE_BYTES, Vec::new());
-        let held = self.replica.held_outputs().map(|(_, output)| output);
-        let held = held.chain(&outputs).copied().collect();
+        let unstamp = |outputs: &[Stamped]| outputs.iter().map(|&(_, output)| output).collect();
+        let earlier = self.replica.held_entries().map(|(seq, outputs)| (seq, unstamp(outputs)));
+        let held = earlier.chain([(self.replica.appended() + 1, outputs.clone())]).collect();
         self.append(now, Payload::State { guest: self.guest.clone(), held }, PIECE_BYTES, outputs);
     }
 

@@ -45,7 +45,7 @@ pub enum Payload {
     /// The last part. It carries the held outputs, which a backup that loads it has not produced.
     State {
         guest: Guest,
-        held: Vec<Output>,
+        held: Vec<(Seq, Vec<Output>)>,
     },
 }
 
@@ -89,6 +89,8 @@ pub struct Runtime {
     jobs: VecDeque<Job>,
     /// A hybrid backup's log since its last checkpoint.
     stored: Vec<(Seq, Payload)>,
+    /// The last entry whose outputs it has reported.
+    reported: Seq,
     /// While it waits for a repair: the outputs of the epoch in which it went its own way.
     own_way: Option<Vec<Output>>,
     pub request: Option<Request>,
@@ -111,6 +113,7 @@ impl Runtime {
             owes_repair: false,
             jobs: VecDeque::new(),
             stored: Vec::new(),
+            reported: 0,
             own_way: None,
             request: None,
             fencing: None,
