@@ -5,8 +5,11 @@
 
 #![forbid(unsafe_code)]
 
+pub mod archive;
 pub mod cluster;
 pub mod io;
-pub mod settings;
+pub mod log;
 pub mod protocol;
+pub mod settings;
 pub mod spec;
+pub mod wire;

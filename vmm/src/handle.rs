@@ -22,6 +22,19 @@ pub(crate) enum Command {
     Inject { fault: Fault, reply: Reply<()> },
 }
 
+impl Command {
+    pub(crate) fn refuse(self, error: Error) {
+        match self {
+            Self::Status(reply) => drop(reply.send(Err(error))),
+            Self::Snapshot { reply, .. } => drop(reply.send(Err(error))),
+            Self::Switchover(reply) | Self::Stop { reply, .. } | Self::Inject { reply, .. } => {
+                drop(reply.send(Err(error)));
+            }
+            Self::Terminate { .. } => {}
+        }
+    }
+}
+
 /// Damage done to one replica on purpose, to test that it is caught.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "fault", rename_all = "snake_case")]
@@ -44,6 +57,8 @@ pub enum Outcome {
     PoweredOff,
     /// The machine was stopped without its guest's help.
     Stopped,
+    /// This backup's primary ended the machine, in one of those two ways.
+    Ended,
     /// This primary handed the machine to a backup.
     HandedOver,
     /// This backup left, and the machine goes on.

@@ -1,13 +1,37 @@
 //! Runs a machine as a replica.
+//!
+//! A replica has two threads. The *vCPU* (`vcpu`) owns the machine, and leads or follows it an
+//! epoch at a time. The *node* (`node`) runs on the caller's tokio runtime, and connects the
+//! protocol's state machine to the vCPU, to peers and to back ends. `run` starts both, from what
+//! `launch` has checked or `join` has received.
 
+mod claim;
 pub mod config;
+mod console;
+mod engine;
 mod error;
 mod event;
 mod handle;
+mod host;
+mod join;
+mod launch;
+mod meter;
+mod node;
+mod pages;
+mod run;
+mod site;
 mod status;
+mod storage;
+mod store;
+mod transfer;
+mod vcpu;
 
 pub use config::Config;
+pub use console::follow_console;
 pub use error::Error;
 pub use event::{Event, EventKind};
 pub use handle::{ConsolePipes, Controls, Fault, Handle, Outcome};
+pub use launch::check;
+pub use run::run;
 pub use status::{Delays, Standing, Statistics, Status};
+pub use store::{Replayed, replay};

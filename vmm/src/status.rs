@@ -52,7 +52,7 @@ pub struct Statistics {
     /// Processor time of all threads in the same span.
     pub cpu_seconds: f64,
     pub peak_memory_bytes: u64,
-    /// Guest memory that was ever written.
+    /// The part of that which is the guest's own memory.
     pub guest_memory_bytes: u64,
     /// Log and checkpoints sent or received, framing included.
     pub log_bytes: u64,

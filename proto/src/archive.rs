@@ -1,0 +1,26 @@
+//! The stored forms of a machine: a snapshot, and a recording. `docs/formats.md` has the framing.
+
+use serde::{Deserialize, Serialize};
+
+use crate::log::Batch;
+use crate::wire::{Description, Transfer};
+
+pub const SNAPSHOT_MAGIC: [u8; 8] = *b"UNDSNAP\n";
+pub const RECORDING_MAGIC: [u8; 8] = *b"UNDRECD\n";
+/// Covers [`Item`] and all that it holds, but for the machine model's own state.
+pub const ARCHIVE_VERSION: u32 = 1;
+pub const MAX_ITEM_BYTES: usize = 4 << 20;
+
+/// A file is a header, transfers up to their commit, a recording's batches, and the end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Item {
+    Header {
+        machine_model: u32,
+        description: Description,
+        /// In a snapshot, a hash of each disk's contents.
+        disk_digests: Vec<u128>,
+    },
+    Transfer(Transfer),
+    Batch(Batch),
+    End,
+}

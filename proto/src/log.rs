@@ -1,0 +1,193 @@
+//! What a primary streams to its backups: batches of the epoch log, and copies of its state.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::ReplicaId;
+use crate::io::Input;
+
+/// The most pages in one [`Pages`].
+pub const MAX_PAGES_A_PIECE: usize = 256;
+/// The most bytes in one part of a kernel image or of a saved state.
+pub const MAX_PART_BYTES: usize = 1 << 20;
+/// The largest [`State`], encoded.
+pub const MAX_STATE_BYTES: usize = 64 << 20;
+/// The most pages that one [`Record::Check`] covers.
+pub const MAX_CHECKED_PAGES: u32 = 1024;
+/// The most epochs in one [`Batch`].
+pub const MAX_BATCH_EPOCHS: u64 = 1 << 20;
+/// The most packets that one [`Entry::Commit`] carries.
+pub const MAX_HELD_PACKETS: usize = 2048;
+/// How many console clients' input positions are remembered.
+pub const MAX_TYPISTS: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Entry {
+    Batch(Batch),
+    /// Opens a state copy. Its pieces take effect together at the commit, or not at all.
+    Begin(Scope),
+    Piece(Piece),
+    /// `held` are the packets that had not left the gate when the state was taken.
+    Commit {
+        held: Vec<Packet>,
+    },
+}
+
+/// Which pages a state copy holds, and so who may apply it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    /// Those changed since the last checkpoint.
+    Checkpoint,
+    /// All that were ever written; the others are zero.
+    Whole,
+    /// Those in which this backup may differ. Other backups pass it by.
+    Repair(ReplicaId),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    pub records: Vec<Record>,
+    /// The machine's chained digest after the last record.
+    pub digest: u64,
+}
+
+/// One thing that the primary did. A backup does the same things in the same order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Record {
+    /// This many epochs ended, with no input between them (the paper's end marks).
+    Run {
+        epochs: u64,
+    },
+    Input(Input),
+    /// The guest has been given a console client's input up to this offset.
+    Typed(Typist),
+    Shown(Shown),
+    /// One step of the rolling comparison: a hash of some pages, and one of each part of the state.
+    Check {
+        first_page: u32,
+        pages: u32,
+        memory: u64,
+        state: Vec<u16>,
+    },
+    /// The primary ran an epoch that no backup can reproduce.
+    Inexact {
+        cause: String,
+    },
+    /// If the digests differ soon, this is the likely cause.
+    Suspect {
+        cause: String,
+    },
+    Takeover,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Piece {
+    Pages(Pages),
+    /// The next part of an encoded [`State`].
+    State(Bytes),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pages {
+    pub zero: Vec<u32>,
+    pub numbers: Vec<u32>,
+    /// The contents of `numbers`, in order: one LZ4 block if `compressed`.
+    pub data: Bytes,
+    pub compressed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Packet {
+    pub nic: u8,
+    pub frame: Bytes,
+}
+
+/// All of a replica's state but its memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    /// The processor and the devices, in the format of the machine model.
+    pub machine: Bytes,
+    pub ledger: Ledger,
+    /// The console's latest output, which starts at `console_offset`.
+    pub console: Bytes,
+    pub console_offset: u64,
+}
+
+/// What the monitor replicates for itself. The guest sees none of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    /// The latest to type comes last.
+    pub typists: Vec<Typist>,
+    pub shown: Shown,
+    pub takeovers: u64,
+    /// Lockstep was given up for checkpoints.
+    pub fell_back: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Typist {
+    pub session: u64,
+    pub through: u64,
+}
+
+/// How far the console's readers have come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shown {
+    /// Every reader has every byte before this.
+    pub offset: u64,
+    /// One of them is on the network, and will look for the next primary.
+    pub followed: bool,
+}
+
+impl Entry {
+    /// Roughly the bytes that it takes, in memory and on the wire.
+    pub fn weight(&self) -> usize {
+        const OVERHEAD: usize = 32;
+        OVERHEAD
+            + match self {
+                Self::Batch(batch) => batch.records.iter().map(Record::weight).sum(),
+                Self::Begin(_) => 0,
+                Self::Piece(piece) => piece.weight(),
+                Self::Commit { held } => held.iter().map(|packet| packet.frame.len()).sum(),
+            }
+    }
+}
+
+impl Record {
+    pub fn weight(&self) -> usize {
+        use crate::io::DiskResult::Data;
+        size_of::<Self>()
+            + match self {
+                Self::Input(
+                    Input::Console { bytes, .. }
+                    | Input::Entropy { bytes }
+                    | Input::Packet { frame: bytes, .. }
+                    | Input::Disk { result: Data(bytes), .. },
+                ) => bytes.len(),
+                _ => 0,
+            }
+    }
+}
+
+impl Piece {
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Pages(pages) => pages.data.len() + 4 * (pages.zero.len() + pages.numbers.len()),
+            Self::State(part) => part.len(),
+        }
+    }
+}
+
+impl Ledger {
+    /// How much of a console client's input the guest has been given, if that client is known.
+    pub fn typed(&self, session: u64) -> Option<u64> {
+        self.typists.iter().find(|typist| typist.session == session).map(|typist| typist.through)
+    }
+
+    pub fn note_typed(&mut self, typist: Typist) {
+        self.typists.retain(|other| other.session != typist.session);
+        let excess = (self.typists.len() + 1).saturating_sub(MAX_TYPISTS);
+        self.typists.drain(..excess);
+        self.typists.push(typist);
+    }
+}

@@ -1,0 +1,195 @@
+//! What travels on a connection to a replica. The transport's preamble carries its version.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::cluster::{CopyId, Member, ReplicaId};
+use crate::io::{DiskOp, RequestId};
+use crate::log::{Entry, Piece};
+use crate::protocol::Message;
+use crate::settings::{DiskMode, Mode, Processor, Protocol};
+use crate::spec::MachineSpec;
+
+/// The most page hashes in one [`Damage`], which must fit a frame.
+pub const MAX_DAMAGE_HASHES: usize = 1 << 18;
+/// How many blocks one [`Mirror::Hashes`] covers.
+pub const HASHED_BLOCKS_A_FRAME: u64 = 64;
+/// The most console bytes that either side sends beyond those acknowledged.
+pub const CONSOLE_WINDOW: u64 = 64 << 10;
+
+/// The first frame from whoever dialled.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hello {
+    /// Answered by a [`Welcome`].
+    Join { member: Member, machine_model: u32 },
+    /// A backup follows its machine to a new primary. [`Frame`]s follow.
+    Resume { id: ReplicaId, machine: u64 },
+    /// [`ToConsole`] and [`FromConsole`] follow. `from` is the first byte that the client lacks.
+    Console { session: u64, from: u64 },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Welcome {
+    /// Answered by a [`Verdict`].
+    Offer(Box<Offer>),
+    /// This replica is not the primary now. These are the members that it knows of.
+    Elsewhere(Vec<String>),
+    Refused(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    /// [`Frame`]s follow.
+    Accept {
+        copies: Vec<CopyId>,
+    },
+    Decline(String),
+}
+
+/// All about a machine that does not depend on its host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Description {
+    /// Random, and the same on all replicas of one run of the machine.
+    pub id: u64,
+    pub spec: MachineSpec,
+    pub processor: Processor,
+    pub mode: Mode,
+    pub protocol: Protocol,
+    /// Outputs wait until the backups have reproduced them.
+    pub verified: bool,
+    /// The guest is the built-in one.
+    pub built_in: bool,
+    /// One for each of the spec's disks.
+    pub disk_modes: Vec<DiskMode>,
+}
+
+/// A machine, and the primary's own settings, which a joiner may take as its defaults.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub description: Description,
+    pub primary: ReplicaId,
+    pub name: String,
+    pub arbiter: String,
+    pub timeout_micros: u64,
+    /// As bytes, since a path need not be text.
+    pub disk_paths: Vec<Vec<u8>>,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Port {
+    Tap(String),
+    Socket(Vec<u8>),
+}
+
+/// Between two replicas.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Frame {
+    Protocol(Message<SharedEntry>),
+    Transfer(Transfer),
+    Mirror(Mirror),
+    Damage(Damage),
+}
+
+/// A whole machine, piece by piece: to a joiner, or in a file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transfer {
+    /// The next part of the boot image's kernel.
+    Kernel(Bytes),
+    Initramfs(Bytes),
+    Cmdline(String),
+    /// A page may come again; the last copy counts.
+    Piece(Piece),
+    Progress {
+        copied_bytes: u64,
+        total_bytes: u64,
+    },
+    Commit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mirror {
+    /// To a backup: do this to your copy. With a `request`, answer `Done`.
+    Apply {
+        request: Option<RequestId>,
+        disk: u8,
+        op: DiskOp,
+    },
+    Done(RequestId),
+    /// To a joiner: answer `Hashes` for these blocks.
+    Compare {
+        disk: u8,
+        first_block: u64,
+        blocks: u64,
+    },
+    Hashes(Vec<u128>),
+}
+
+/// A backup asks for a repair.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Damage {
+    pub cause: String,
+    /// Each page that it has changed, with its hash; `None` if they are too many.
+    pub hashes: Option<Vec<(u32, u64)>>,
+}
+
+/// From a console client. It sends one at least every second.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToConsole {
+    /// The client has every byte before this offset.
+    Shown(u64),
+    Keys {
+        offset: u64,
+        bytes: Bytes,
+    },
+}
+
+/// To a console client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FromConsole {
+    /// The members' addresses. Sent when they change, and as a heartbeat.
+    Members(Vec<String>),
+    /// This replica takes keys from now on.
+    Live,
+    Output {
+        offset: u64,
+        bytes: Bytes,
+    },
+    /// The client's keys before this offset have reached the guest on every replica.
+    Typed(u64),
+    /// The machine has ended, and all of its output has been sent.
+    End,
+}
+
+/// An entry that goes to several backups without being copied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SharedEntry(Arc<Entry>);
+
+impl From<Entry> for SharedEntry {
+    fn from(entry: Entry) -> Self {
+        Self(Arc::new(entry))
+    }
+}
+
+impl Deref for SharedEntry {
+    type Target = Entry;
+
+    fn deref(&self) -> &Entry {
+        &self.0
+    }
+}
+
+impl Serialize for SharedEntry {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for SharedEntry {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Entry::deserialize(deserializer).map(Self::from)
+    }
+}

@@ -1,0 +1,140 @@
+//! The arbiter's part in starting a machine: is it running elsewhere, and are these disks current?
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::time::Duration;
+
+use backends::arbiter::Arbiter;
+use backends::fence::is_gone;
+use proto::cluster::{Member, Record};
+use proto::settings::DiskMode;
+
+use crate::Error;
+use crate::site::Place;
+use crate::storage::Storage;
+
+const ATTEMPTS: usize = 3;
+const RETRY: Duration = Duration::from_millis(200);
+
+/// An arbiter, and how to name it to a backup.
+#[derive(Clone)]
+pub(crate) struct Court {
+    pub arbiter: Arbiter,
+    pub location: String,
+    pub name: String,
+}
+
+impl Court {
+    pub(crate) fn open(location: &str, name: &str) -> Result<Self, Error> {
+        let arbiter = Arbiter::open(location, name).map_err(Error::input)?;
+        let location = match location.contains("://") {
+            true => location.into(),
+            false => std::path::absolute(location).map_err(Error::input)?.display().to_string(),
+        };
+        Ok(Self { arbiter, location, name: name.into() })
+    }
+
+    /// Without `--arbiter`, a folder on this host serves the replicas that run here.
+    pub(crate) fn for_primary(place: &Place) -> Result<Self, Error> {
+        let config = &place.config;
+        if let Some(location) = &config.arbiter {
+            return Self::open(location, &config.name);
+        }
+        if config.disks.iter().any(|disk| disk.mode == DiskMode::Mirror) {
+            return Err(Error::input(
+                "a mirrored disk needs --arbiter, which remembers the copy that is current",
+            ));
+        }
+        let user = rustix::process::geteuid().as_raw();
+        let folder = std::env::temp_dir().join(format!("understudy-{user}"));
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+        let ours = |found: std::fs::Metadata| found.uid() == user && found.mode() & 0o077 == 0;
+        if !made.and_then(|()| folder.symlink_metadata()).is_ok_and(ours) {
+            let folder = folder.display();
+            return Err(Error::input(format!("{folder} is not a private folder; give --arbiter")));
+        }
+        let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '-' };
+        let address = place.local.map(|local| local.to_string()).unwrap_or_default();
+        let name = format!("{}-{}", config.name, address.chars().map(plain).collect::<String>());
+        Self::open(&folder.display().to_string(), &name)
+    }
+
+    pub(crate) async fn read(&self) -> Result<Option<Record>, Error> {
+        persevere(|| self.arbiter.read()).await
+    }
+
+    /// Makes `me` the primary of a new run of the machine, unless somebody else was quicker.
+    pub(crate) async fn claim(&self, old: Option<&Record>, me: Member) -> Result<Record, Error> {
+        let expected = old.map(|old| old.generation);
+        let unfenced = old.map(survivors).unwrap_or_default();
+        let generation = expected.unwrap_or_default().saturating_add(1);
+        let new = Record { generation, primary: me, backups: Vec::new(), unfenced, ended: false };
+        if persevere(|| self.arbiter.swap(expected, &new)).await?.as_ref() != Some(&new) {
+            let name = &self.name;
+            return Err(Error::failure(format!(
+                "another primary has just started the machine `{name}`; join it as a backup"
+            )));
+        }
+        Ok(new)
+    }
+}
+
+/// A swap that is repeated answers with what the first one did.
+async fn persevere<F>(ask: impl Fn() -> F) -> Result<Option<Record>, Error>
+where
+    F: Future<Output = Result<Option<Record>, backends::arbiter::Error>>,
+{
+    for _ in 1..ATTEMPTS {
+        match ask().await {
+            Err(error) if error.is_transient() => tokio::time::sleep(RETRY).await,
+            answer => return answer.map_err(Error::failure),
+        }
+    }
+    ask().await.map_err(Error::failure)
+}
+
+pub(crate) fn members(record: &Record) -> impl Iterator<Item = &Member> {
+    std::iter::once(&record.primary).chain(&record.backups)
+}
+
+pub(crate) fn addresses(record: &Record) -> Vec<String> {
+    members(record).filter_map(|member| member.address.clone()).collect()
+}
+
+fn may_be_alive(member: &&Member) -> bool {
+    is_gone(&member.process) != Some(true)
+}
+
+/// Whether a replica of the recorded machine may still be running it.
+pub(crate) fn may_be_running(record: &Record) -> bool {
+    !record.ended && members(record).any(|member| may_be_alive(&member))
+}
+
+/// Those who might still write to a shared disk.
+fn survivors(record: &Record) -> Vec<Member> {
+    let running = members(record).filter(|_| !record.ended);
+    running.chain(&record.unfenced).filter(may_be_alive).cloned().collect()
+}
+
+/// Refuses a copy of a mirrored disk that has missed writes.
+pub(crate) fn check_copies(record: &Record, storage: &Storage) -> Result<(), Error> {
+    for (position, ((_, disk), copy)) in storage.mirrors().zip(storage.copies()?).enumerate() {
+        let holders = || members(record).filter(|member| member.copies.get(position).is_some());
+        if holders().next().is_none() || holders().any(|member| member.copies[position] == copy) {
+            continue;
+        }
+        let current: Vec<_> = holders().map(describe).collect();
+        return Err(Error::input(format!(
+            "{} is a stale copy: the current one was last used by {}; start the primary there, \
+             and this host as its backup",
+            disk.path().display(),
+            current.join(" and by ")
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn describe(member: &Member) -> String {
+    let at = member.address.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
+    format!("process {} on {}{at}", member.process.pid, member.process.host)
+}

@@ -1,0 +1,230 @@
+//! A replica's side of the console: serves released bytes to its clients, and takes their keys.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use proto::log::{Shown, Typist};
+use proto::wire::{CONSOLE_WINDOW, FromConsole, ToConsole};
+use tokio::sync::mpsc;
+
+use super::ring::HISTORY_BYTES;
+use super::{HEARTBEAT, SILENCE};
+use crate::vcpu::{Arrival, Lead, Shared};
+
+const MAX_CLIENTS: usize = 16;
+/// More messages than a client's window and its silence can queue.
+const MAX_QUEUED: usize = 2 * CONSOLE_WINDOW as usize;
+/// How long output is kept for a client that is expected, and has not connected yet.
+const GRACE: Duration = Duration::from_secs(10);
+
+/// Names one connection. A client's own session number outlasts its connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SessionId(u64);
+
+struct Client {
+    messages: mpsc::Sender<FromConsole>,
+    session: u64,
+    remote: bool,
+    sent: u64,
+    shown: u64,
+    /// The offsets of its keys that were taken and are not yet acknowledged.
+    keys: Option<std::ops::Range<u64>>,
+    heard_at: Instant,
+}
+
+pub(crate) struct Hub {
+    shared: Arc<Shared>,
+    clients: HashMap<SessionId, Client>,
+    next_id: u64,
+    live: bool,
+    /// Bytes before this have passed the gate.
+    released: u64,
+    /// A client that should connect: what it has been shown, and how long it is awaited.
+    expected: Option<(u64, Instant)>,
+    members: Vec<String>,
+    reported: Shown,
+    heartbeat_at: Instant,
+}
+
+impl Client {
+    fn send(&self, message: FromConsole) {
+        // A client that is gone, or reads nothing, is dropped at the next heartbeat.
+        let _ = self.messages.try_send(message);
+    }
+}
+
+impl Hub {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        Self {
+            shared,
+            clients: HashMap::new(),
+            next_id: 0,
+            live: false,
+            released: 0,
+            expected: None,
+            members: Vec::new(),
+            reported: Shown::default(),
+            heartbeat_at: Instant::now(),
+        }
+    }
+
+    /// `shown` is how far the last primary's readers had come.
+    pub(crate) fn go_live(&mut self, shown: Shown) {
+        self.live = true;
+        self.released = self.released.max(shown.offset);
+        self.reported = shown;
+        if shown.followed && !self.clients.values().any(|client| client.remote) {
+            self.expected = Some((shown.offset, Instant::now() + GRACE));
+        }
+        self.clients.values().for_each(|client| client.send(FromConsole::Live));
+        self.serve();
+    }
+
+    /// `None` if there are too many clients.
+    pub(crate) fn attach(
+        &mut self,
+        session: u64,
+        from: u64,
+        remote: bool,
+    ) -> Option<(SessionId, mpsc::Receiver<FromConsole>)> {
+        self.clients.retain(|_, client| client.session != session);
+        if self.clients.len() >= MAX_CLIENTS {
+            return None;
+        }
+        let (messages, receiver) = mpsc::channel(MAX_QUEUED);
+        let heard_at = Instant::now();
+        let client =
+            Client { messages, session, remote, sent: from, shown: from, keys: None, heard_at };
+        client.send(FromConsole::Members(self.members.clone()));
+        if self.live {
+            client.send(FromConsole::Live);
+        }
+        if remote {
+            self.expected = None;
+        }
+        self.next_id += 1;
+        self.clients.insert(SessionId(self.next_id), client);
+        self.serve();
+        Some((SessionId(self.next_id), receiver))
+    }
+
+    pub(crate) fn detach(&mut self, id: SessionId) {
+        self.clients.remove(&id);
+        self.serve();
+    }
+
+    pub(crate) fn handle(&mut self, id: SessionId, message: ToConsole) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        client.heard_at = Instant::now();
+        match message {
+            ToConsole::Shown(offset) => {
+                client.shown = client.shown.max(offset);
+                client.sent = client.sent.max(offset);
+                self.serve();
+            }
+            ToConsole::Keys { offset, bytes } => {
+                let keys = client.keys.get_or_insert(offset..offset);
+                let end = offset.checked_add(bytes.len() as u64);
+                let fits =
+                    |&end: &u64| offset == keys.end && end - keys.start <= 2 * CONSOLE_WINDOW;
+                match end.filter(fits) {
+                    Some(end) if self.live => {
+                        keys.end = end;
+                        let keys = Arrival::Keys { session: client.session, offset, bytes };
+                        self.shared.lead(Lead::Arrival(keys));
+                    }
+                    _ => self.detach(id),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn release(&mut self, through: u64) {
+        self.released = self.released.max(through);
+        self.serve();
+    }
+
+    pub(crate) fn typed(&mut self, typist: Typist) {
+        for client in self.clients.values_mut().filter(|client| client.session == typist.session) {
+            if let Some(keys) = &mut client.keys {
+                keys.start = typist.through.clamp(keys.start, keys.end);
+            }
+            client.send(FromConsole::Typed(typist.through));
+        }
+    }
+
+    pub(crate) fn set_members(&mut self, members: Vec<String>) {
+        if members != self.members {
+            self.members = members;
+            self.send_members();
+        }
+    }
+
+    fn send_members(&self) {
+        let tell = |client: &Client| client.send(FromConsole::Members(self.members.clone()));
+        self.clients.values().for_each(tell);
+    }
+
+    pub(crate) fn tick(&mut self, now: Instant) {
+        self.expected.take_if(|(_, until)| *until <= now);
+        if now >= self.heartbeat_at {
+            // Silence counts only while this process itself was running.
+            let late = now - self.heartbeat_at > HEARTBEAT;
+            self.heartbeat_at = now + HEARTBEAT;
+            for client in self.clients.values_mut().filter(|client| late || !client.remote) {
+                client.heard_at = now;
+            }
+            self.clients
+                .retain(|_, client| now.saturating_duration_since(client.heard_at) < SILENCE);
+            self.send_members();
+        }
+        self.serve();
+    }
+
+    fn serve(&mut self) {
+        if !self.live {
+            return;
+        }
+        let ring = self.shared.console();
+        for client in self.clients.values_mut() {
+            // What the ring has dropped was written before this client came.
+            client.shown = client.shown.max(ring.start());
+            let window_end = client.shown.saturating_add(CONSOLE_WINDOW);
+            let (offset, bytes) = ring.read(client.sent, self.released.min(window_end));
+            if !bytes.is_empty() {
+                client.sent = offset + bytes.len() as u64;
+                client.send(FromConsole::Output { offset, bytes });
+            }
+        }
+        drop(ring);
+        let followed = self.expected.is_some() || self.clients.values().any(|client| client.remote);
+        let shown = Shown { offset: self.slowest(), followed };
+        if std::mem::replace(&mut self.reported, shown) != shown {
+            self.shared.lead(Lead::Shown(shown));
+        }
+    }
+
+    fn slowest(&self) -> u64 {
+        let clients = self.clients.values().map(|client| client.shown);
+        clients.chain(self.expected.map(|(shown, _)| shown)).fold(self.released, u64::min)
+    }
+
+    /// Whether the guest must wait for a reader.
+    pub(crate) fn is_full(&self) -> bool {
+        self.released - self.slowest() > HISTORY_BYTES / 2
+    }
+
+    /// Whether every reader has all that was released.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.slowest() == self.released
+    }
+
+    /// Closes every connection, after saying so if the machine has ended.
+    pub(crate) fn close(&mut self, machine_ended: bool) {
+        for (_, client) in self.clients.drain().filter(|_| machine_ended && self.live) {
+            client.send(FromConsole::End);
+        }
+        self.clients.clear();
+    }
+}

@@ -1,0 +1,82 @@
+//! Small things that a replica asks of its host.
+
+use std::num::NonZeroU64;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use epoch::Ram;
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::Error;
+
+pub(crate) fn fill_random(mut bytes: &mut [u8]) -> Result<(), Error> {
+    while !bytes.is_empty() {
+        match getrandom(&mut *bytes, GetRandomFlags::empty()) {
+            Ok(filled) => bytes = &mut bytes[filled..],
+            Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(Error::failure(format!("the host has no entropy: {error}"))),
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn random_u64() -> Result<u64, Error> {
+    let mut bytes = [0; 8];
+    fill_random(&mut bytes)?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
+pub(crate) fn unix_nanos() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
+}
+
+/// Lets this thread wake on time. Linux would otherwise add up to 50 µs to every guest timer.
+pub(crate) fn sharpen_timers() {
+    // A host that refuses only makes timers a little later.
+    let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+}
+
+/// Processor time of all threads of this process.
+pub(crate) fn cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default()
+}
+
+fn kibibytes(line: &str, field: &str) -> Option<u64> {
+    let value = line.strip_prefix(field)?.trim().strip_suffix("kB")?;
+    Some(value.trim().parse::<u64>().ok()? << 10)
+}
+
+pub(crate) fn peak_memory_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().find_map(|line| kibibytes(line, "VmHWM:")).unwrap_or_default()
+}
+
+/// How much of the guest's memory the host has backed.
+pub(crate) fn resident_bytes(ram: &Ram) -> u64 {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap_or_default();
+    let base = ram.host_base() as u64;
+    let holds_ram = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let (start, end) =
+            (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+        Some((start..end).contains(&base))
+    };
+    let mut rest = maps.lines().skip_while(|line| holds_ram(line) != Some(true));
+    rest.find_map(|line| kibibytes(line, "Rss:")).unwrap_or_default()
+}
+
+pub(crate) fn map_ram(bytes: u64) -> Result<Ram, Error> {
+    Ram::new(bytes).map_err(|error| {
+        let size = bytes >> 20;
+        Error::failure(format!(
+            "cannot map {size} MiB for the guest: {error}; give a smaller --memory"
+        ))
+    })
+}
+
+/// Runs file work or heavy copying away from the I/O thread.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::failure)
+}

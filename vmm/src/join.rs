@@ -1,0 +1,315 @@
+//! A new backup's way in: finds the primary, checks that this host can stand in, takes the state.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use backends::fence::is_local;
+use proto::cluster::{Member, Record};
+use proto::settings::DiskMode;
+use proto::spec::MACHINE_MODEL;
+use proto::wire::{
+    Frame, HASHED_BLOCKS_A_FRAME, Hello, Mirror, Offer, Port, Transfer, Verdict, Welcome,
+};
+use serde::de::DeserializeOwned;
+use tokio::time::{sleep, timeout};
+use transport::{Reader, Writer};
+
+use crate::claim::{self, Court};
+use crate::config::{DiskConfig, NetConfig, NetPort};
+use crate::engine::EnginePlan;
+use crate::node::{Nets, Parts, Upstream};
+use crate::site::Place;
+use crate::storage::{Storage, Use};
+use crate::transfer::Assembler;
+use crate::vcpu::{self, Blueprint, Duty};
+use crate::{Config, Error, EventKind, host, launch};
+
+/// How long either side of a state copy waits for the other.
+pub(crate) const COPY_TIMEOUT: Duration = Duration::from_secs(30);
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
+const REDIAL: Duration = Duration::from_millis(50);
+const MAX_ADDRESSES: usize = 32;
+const MAX_WRITES_IN_FLIGHT: usize = 64;
+
+pub(crate) enum JoinError {
+    /// No primary answered, or it went away.
+    Unreachable(String),
+    Refused(Error),
+}
+
+impl From<Error> for JoinError {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<transport::Error> for JoinError {
+    fn from(error: transport::Error) -> Self {
+        match error.is_unreachable() {
+            true => Self::Unreachable(error.to_string()),
+            false => Self::Refused(Error::input(error)),
+        }
+    }
+}
+
+async fn recv<T: DeserializeOwned>(reader: &mut Reader, limit: Duration) -> Result<T, JoinError> {
+    let silent = |_| JoinError::Unreachable("the primary has gone silent".into());
+    Ok(timeout(limit, reader.recv()).await.map_err(silent)??)
+}
+
+/// Joins the machine that one of `addresses` leads or knows of. It tries for `patience`, and for
+/// that long again after each copy that broke off.
+pub(crate) async fn join(
+    place: &Place,
+    mut addresses: Vec<String>,
+    patience: Duration,
+) -> Result<(Parts, Upstream), JoinError> {
+    let mut deadline = Instant::now() + patience;
+    let mut cause = "no replica has an address".to_string();
+    loop {
+        for address in addresses.clone() {
+            let me = place.member(Vec::new())?;
+            let attempt = match knock(place, &address, &me).await {
+                Ok((Welcome::Offer(offer), reader, writer)) => {
+                    let joined = accept(place, *offer, me, reader, writer, &mut addresses).await;
+                    if let Err(JoinError::Unreachable(why)) = &joined {
+                        place.events.notice(format!("the join broke off: {why}"));
+                        deadline = Instant::now() + patience;
+                    }
+                    joined
+                }
+                Ok((Welcome::Elsewhere(members), ..)) => {
+                    learn(&mut addresses, members, place);
+                    Err(JoinError::Unreachable(format!("{address} is not the primary")))
+                }
+                Ok((Welcome::Refused(why), ..)) => {
+                    Err(Error::input(format!("{address} refuses this backup: {why}")).into())
+                }
+                Err(error) => Err(error),
+            };
+            match attempt {
+                Err(JoinError::Unreachable(why)) => cause = why,
+                ended => return ended,
+            }
+        }
+        if Instant::now() >= deadline {
+            return Err(JoinError::Unreachable(cause));
+        }
+        sleep(REDIAL).await;
+    }
+}
+
+pub(crate) fn learn(addresses: &mut Vec<String>, members: Vec<String>, place: &Place) {
+    for address in members {
+        let new = !addresses.contains(&address) && Some(&address) != place.address().as_ref();
+        if new && addresses.len() < MAX_ADDRESSES {
+            addresses.push(address);
+        }
+    }
+}
+
+async fn knock(
+    place: &Place,
+    address: &str,
+    me: &Member,
+) -> Result<(Welcome, Reader, Writer), JoinError> {
+    let (mut reader, mut writer) = transport::connect(address, place.key.as_ref()).await?.split();
+    writer.send(&Hello::Join { member: me.clone(), machine_model: MACHINE_MODEL }).await?;
+    Ok((recv(&mut reader, WELCOME_TIMEOUT).await?, reader, writer))
+}
+
+/// All that this host needs to stand in for the primary, but the machine's state.
+struct Ready {
+    assembler: Assembler,
+    plan: EnginePlan,
+    court: Court,
+    record: Record,
+    storage: Storage,
+    nets: Nets,
+}
+
+async fn accept(
+    place: &Place,
+    offer: Offer,
+    mut me: Member,
+    mut reader: Reader,
+    mut writer: Writer,
+    addresses: &mut Vec<String>,
+) -> Result<(Parts, Upstream), JoinError> {
+    let Ready { assembler, plan, court, record, storage, nets } = match prepare(place, &offer).await
+    {
+        Ok(ready) => ready,
+        Err(JoinError::Refused(error)) => {
+            // The primary's operator should see the cause too, if the link still carries it.
+            let _ = writer.send(&Verdict::Decline(error.to_string())).await;
+            return Err(error.into());
+        }
+        Err(error) => return Err(error),
+    };
+    learn(addresses, claim::addresses(&record), place);
+    me.copies = storage.copies()?;
+    writer.send(&Verdict::Accept { copies: me.copies.clone() }).await?;
+
+    let (blueprint, received) =
+        receive(place, assembler, &storage, &mut reader, &mut writer).await?;
+    let recording = place.config.record.clone().filter(|path| !path.exists());
+    let timeout = place.config.timeout.unwrap_or(Duration::from_micros(offer.timeout_micros));
+    let (description, image, ram) =
+        (offer.description, blueprint.image.clone(), blueprint.ram.clone());
+    let vcpu = vcpu::spawn(blueprint, plan, me.id, Duty::Follow { received }, recording).await?;
+    let parts =
+        Parts { description, image, ram, me, court: Some(court), timeout, storage, nets, vcpu };
+    Ok((parts, Upstream { primary: offer.primary, reader, writer }))
+}
+
+async fn prepare(place: &Place, offer: &Offer) -> Result<Ready, JoinError> {
+    let (config, description) = (&place.config, &offer.description);
+    let assembler = Assembler::new(description.clone()).map_err(Error::Input)?;
+    let theirs = description.clone();
+    let plan =
+        host::blocking(move || EnginePlan::matching(&theirs, "the primary's host")).await??;
+    if config.record.as_ref().is_some_and(|path| !path.exists()) {
+        launch::check_recording(config, description.mode, description.processor.engine)?;
+    }
+
+    let unshared = |why: &dyn std::fmt::Display| {
+        Error::input(format!("{why}; both hosts need the same --arbiter: shared storage, or etcd"))
+    };
+    let location = config.arbiter.as_ref().unwrap_or(&offer.arbiter);
+    let court = Court::open(location, &offer.name).map_err(|error| unshared(&error))?;
+    let record = match court.read().await {
+        Ok(Some(record)) if record.primary.id == offer.primary => record,
+        Ok(Some(record)) if record.unfenced.iter().any(|old| old.id == offer.primary) => {
+            return Err(JoinError::Unreachable("that primary has been replaced".into()));
+        }
+        Ok(_) => {
+            return Err(
+                unshared(&format!("the arbiter {location} does not name this primary")).into()
+            );
+        }
+        Err(error) => return Err(JoinError::Unreachable(error.to_string())),
+    };
+
+    let disks = disk_configs(config, offer)?;
+    let remote = claim::members(&record).any(|member| !is_local(&member.process));
+    if let Some(disk) = disks.iter().find(|disk| disk.needs_fence())
+        && remote
+        && config.fence.is_none()
+    {
+        return Err(Error::input(format!(
+            "a primary on another host could write to the shared disk {} after a takeover; give \
+             --fence a command that cuts that host's power or storage, or use mode=mirror or \
+             readonly=on",
+            disk.path.display()
+        ))
+        .into());
+    }
+    for (disk, spec) in disks.iter().zip(&description.spec.disks) {
+        if disk.mode == DiskMode::Mirror {
+            Storage::create_copy(disk, spec.bytes)?;
+        }
+    }
+    let storage = Storage::open(&disks, description.id, Use::Joiner, config.simulation)?;
+    for (disk, spec) in storage.disks.iter().zip(&description.spec.disks) {
+        if disk.bytes() != spec.bytes {
+            let (path, ours, theirs) = (disk.path().display(), disk.bytes(), spec.bytes);
+            let why =
+                format!("{path} has {ours} bytes and the machine's disk {theirs}; check --disk");
+            return Err(Error::Input(why).into());
+        }
+    }
+    let nets = Nets::open(&net_configs(config, offer)?, &description.spec.nics, !remote)?;
+    Ok(Ready { assembler, plan, court, record, storage, nets })
+}
+
+fn path(bytes: &[u8]) -> PathBuf {
+    OsString::from_vec(bytes.into()).into()
+}
+
+fn disk_configs(config: &Config, offer: &Offer) -> Result<Vec<DiskConfig>, Error> {
+    let (specs, modes) = (&offer.description.spec.disks, &offer.description.disk_modes);
+    let paths: Vec<_> = match config.disks.as_slice() {
+        // The primary's path may name some other file on this host, which a copy would overwrite.
+        [] if modes.contains(&DiskMode::Mirror) => Vec::new(),
+        [] => offer.disk_paths.iter().map(|bytes| path(bytes)).collect(),
+        own => own.iter().map(|disk| disk.path.clone()).collect(),
+    };
+    if paths.len() != specs.len() {
+        return Err(Error::input(format!(
+            "the machine has {} disks, and {} are given; give this host's path of each with --disk",
+            specs.len(),
+            paths.len()
+        )));
+    }
+    let disks = paths.into_iter().zip(specs).zip(modes);
+    let disk = |((path, spec), &mode): ((_, &proto::spec::DiskSpec), _)| DiskConfig {
+        path,
+        bus: spec.bus,
+        mode,
+        readonly: spec.readonly,
+    };
+    Ok(disks.map(disk).collect())
+}
+
+fn net_configs(config: &Config, offer: &Offer) -> Result<Vec<NetConfig>, Error> {
+    let inherited = offer.ports.iter().map(|port| match port {
+        Port::Tap(name) => NetConfig { port: NetPort::Tap(name.clone()), mac: None },
+        Port::Socket(bytes) => NetConfig { port: NetPort::Socket(path(bytes)), mac: None },
+    });
+    let nets = if config.nets.is_empty() { inherited.collect() } else { config.nets.clone() };
+    let (has, given) = (offer.description.spec.nics.len(), nets.len());
+    if has != given {
+        return Err(Error::input(format!(
+            "the machine has {has} networks, and {given} are given; give each with --net"
+        )));
+    }
+    Ok(nets)
+}
+
+/// Takes the state, and brings this host's copies up to date. Also returns when the state came.
+async fn receive(
+    place: &Place,
+    mut assembler: Assembler,
+    storage: &Storage,
+    reader: &mut Reader,
+    writer: &mut Writer,
+) -> Result<(Blueprint, Instant), JoinError> {
+    let mut writes = VecDeque::new();
+    loop {
+        match recv(reader, COPY_TIMEOUT).await? {
+            Frame::Transfer(Transfer::Progress { copied_bytes, total_bytes }) => {
+                place.events.emit(EventKind::Joining { copied_bytes, total_bytes }, 0);
+            }
+            Frame::Transfer(transfer) => {
+                if assembler.add(&transfer).map_err(Error::Failure)? {
+                    break;
+                }
+            }
+            Frame::Mirror(Mirror::Apply { request: None, disk, op }) => {
+                writes.push_back(storage.mirror_for(disk, &op).map_err(Error::Failure)?.submit(op));
+                if writes.len() >= MAX_WRITES_IN_FLIGHT
+                    && let Some(oldest) = writes.pop_front()
+                {
+                    oldest.await;
+                }
+            }
+            Frame::Mirror(Mirror::Compare { disk, first_block, blocks }) => {
+                let disk = storage.mirror(disk).ok_or_else(out_of_turn)?;
+                let hashes = disk.hash_blocks(first_block, blocks.min(HASHED_BLOCKS_A_FRAME)).await;
+                writer.send(&Frame::Mirror(Mirror::Hashes(hashes))).await?;
+            }
+            _ => return Err(out_of_turn().into()),
+        }
+    }
+    let received = Instant::now();
+    // The guest already takes some of these writes to be durable.
+    storage.flush().await;
+    Ok((assembler.finish(), received))
+}
+
+fn out_of_turn() -> Error {
+    Error::failure("the primary sent something that has no place in a join; run matching builds")
+}

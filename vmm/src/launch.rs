@@ -1,0 +1,171 @@
+//! Makes a new machine from what the user gave: a kernel to boot, or a snapshot.
+
+use std::io::Read;
+use std::path::Path;
+
+use bytes::Bytes;
+use proto::settings::{EngineKind, Mode};
+use proto::spec::{BootImage, MAX_MEMORY_BYTES, MAX_NICS, MachineSpec, NicSpec};
+use proto::wire::Description;
+
+use crate::config::{
+    BUILT_IN_MEMORY_BYTES, Config, DEFAULT_MEMORY_BYTES, Launch, NetConfig, Role, Source,
+};
+use crate::engine::EnginePlan;
+use crate::storage::{Storage, Use};
+use crate::store::snapshot;
+use crate::vcpu::Blueprint;
+use crate::{Error, host};
+
+/// A machine that has passed every check, and has written nothing yet.
+pub(crate) struct Prepared {
+    pub blueprint: Blueprint,
+    pub plan: EnginePlan,
+    pub storage: Storage,
+    /// Why this engine, if the user left the choice to us.
+    pub choice: Option<String>,
+}
+
+/// Finds what is wrong with a configuration, without starting or writing anything.
+pub fn check(config: &Config) -> Result<(), Error> {
+    match &config.role {
+        Role::Alone(launch) | Role::Primary { launch, .. } => prepare(config, launch).map(drop),
+        Role::Backup { .. } => Ok(()),
+    }
+}
+
+pub(crate) fn prepare(config: &Config, launch: &Launch) -> Result<Prepared, Error> {
+    let id = host::random_u64()?;
+    let alone = matches!(config.role, Role::Alone(_));
+    let user = if alone { Use::Alone } else { Use::Primary };
+    let storage = Storage::open(&config.disks, id, user, config.simulation)?;
+    if config.nets.len() > MAX_NICS {
+        return Err(Error::input(format!("a machine has at most {MAX_NICS} networks; give fewer")));
+    }
+
+    let (mut spec, image, built_in, restored) = match &launch.source {
+        Source::Boot { kernel, initramfs, cmdline, memory_bytes } => {
+            let built_in = kernel.is_none();
+            let default = if built_in { BUILT_IN_MEMORY_BYTES } else { DEFAULT_MEMORY_BYTES };
+            let spec = MachineSpec {
+                memory_bytes: memory_bytes.unwrap_or(default),
+                epoch_length: 0,
+                tsc_khz: 0,
+                boot_unix_nanos: host::unix_nanos(),
+                disks: storage.specs(),
+                nics: config.nets.iter().map(nic).collect::<Result<_, _>>()?,
+            };
+            (spec, read_image(kernel.as_deref(), initramfs.as_deref(), cmdline)?, built_in, None)
+        }
+        Source::Snapshot(path) => {
+            let Blueprint { description, image, ram, state } = snapshot::load(path, &config.disks)?;
+            let (had, given) = (description.spec.nics.len(), config.nets.len());
+            if had != given {
+                return Err(Error::input(format!(
+                    "the machine in {} has {had} networks, and {given} are given; give each with --net",
+                    path.display()
+                )));
+            }
+            (description.spec, image, description.built_in, Some((ram, state)))
+        }
+    };
+
+    let (plan, choice) = EnginePlan::choose(launch, built_in)?;
+    let processor = plan.processor();
+    spec.epoch_length = launch.epoch_length.unwrap_or_else(|| plan.default_epoch_length());
+    if restored.is_none() {
+        spec.tsc_khz = plan.tsc_khz();
+    }
+    machine::check_boot(&spec, &image).map_err(|error| blame(&launch.source, error))?;
+    check_recording(config, launch.mode, processor.engine)?;
+    if launch.verified && launch.mode != Mode::Lockstep {
+        return Err(Error::input(
+            "--verified needs --mode lockstep, where backups run every epoch",
+        ));
+    }
+
+    let (ram, state) = match restored {
+        Some(restored) => restored,
+        None => (host::map_ram(spec.memory_bytes)?, None),
+    };
+    let on_hardware = launch.mode == Mode::Lockstep && processor.engine == EngineKind::KvmPmu;
+    let description = Description {
+        id,
+        spec,
+        processor,
+        mode: launch.mode,
+        protocol: launch.protocol,
+        verified: launch.verified || on_hardware,
+        built_in,
+        disk_modes: config.disks.iter().map(|disk| disk.mode).collect(),
+    };
+    Ok(Prepared { blueprint: Blueprint { description, image, ram, state }, plan, storage, choice })
+}
+
+fn blame(source: &Source, error: machine::MachineError) -> Error {
+    match source {
+        Source::Boot { kernel: Some(path), .. } | Source::Snapshot(path) => {
+            Error::input(format!("cannot boot {}: {error}", path.display()))
+        }
+        Source::Boot { kernel: None, .. } => Error::input(error),
+    }
+}
+
+pub(crate) fn check_recording(
+    config: &Config,
+    mode: Mode,
+    engine: EngineKind,
+) -> Result<(), Error> {
+    let Some(path) = &config.record else { return Ok(()) };
+    if mode == Mode::Checkpoint || !matches!(engine, EngineKind::Translator | EngineKind::KvmStep) {
+        return Err(Error::input(
+            "--record needs a log that replays exactly; use --engine translator, and lockstep or \
+             hybrid mode",
+        ));
+    }
+    if path.symlink_metadata().is_ok() {
+        let path = path.display();
+        return Err(Error::input(format!("{path} exists; remove it, or record to another file")));
+    }
+    Ok(())
+}
+
+fn nic(config: &NetConfig) -> Result<NicSpec, Error> {
+    const LOCAL_UNICAST: u8 = 0x02;
+    let mut random = [LOCAL_UNICAST; 6];
+    host::fill_random(&mut random[1..])?;
+    Ok(NicSpec { mac: config.mac.unwrap_or(random) })
+}
+
+fn read_image(
+    kernel: Option<&Path>,
+    initramfs: Option<&Path>,
+    cmdline: &str,
+) -> Result<BootImage, Error> {
+    let kernel = kernel.map(|path| read_file(path, "kernel")).transpose()?;
+    Ok(BootImage {
+        kernel: kernel.unwrap_or(Bytes::from_static(guests::KERNEL)),
+        initramfs: initramfs.map(|path| read_file(path, "initramfs")).transpose()?,
+        cmdline: cmdline.into(),
+    })
+}
+
+fn read_file(path: &Path, what: &str) -> Result<Bytes, Error> {
+    /// No boot image can be loaded above the device hole.
+    const MAX_BYTES: u64 = MAX_MEMORY_BYTES / 8;
+    let refuse = |why: &dyn std::fmt::Display| {
+        Error::input(format!("cannot read the {what} {}: {why}; check --{what}", path.display()))
+    };
+    let file = std::fs::File::open(path).map_err(|error| refuse(&error))?;
+    let length = file.metadata().map_err(|error| refuse(&error))?.len();
+    let mut bytes = Vec::new();
+    if length <= MAX_BYTES {
+        bytes.reserve_exact(length as usize + 1);
+        file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| refuse(&error))?;
+    }
+    match length.max(bytes.len() as u64) {
+        0 => Err(refuse(&"it is empty")),
+        1..=MAX_BYTES => Ok(bytes.into()),
+        _ => Err(refuse(&format_args!("it is over {} GiB", MAX_BYTES >> 30))),
+    }
+}

@@ -1,0 +1,138 @@
+//! Counts and times what a replica does, for its status and its last event.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use replication::Role;
+use tokio::sync::oneshot;
+
+use super::Node;
+use crate::handle::Reply;
+use crate::meter::Meter;
+use crate::vcpu::{Figures, Request};
+use crate::{Standing, Statistics, Status, engine, host};
+
+/// How long a status waits for a vCPU that is busy or stuck, and how long the last event does.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A backup names its causes itself, so their number needs a limit.
+const MAX_CAUSES: usize = 32;
+
+/// A moment, by the clock and by this process's processor time.
+#[derive(Clone, Copy)]
+pub(super) struct Mark(Instant, Duration);
+
+impl Mark {
+    fn now() -> Self {
+        Self(Instant::now(), host::cpu_time())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Tally {
+    pub began: Option<Mark>,
+    stopped: Option<Mark>,
+    pub disk_requests: u64,
+    pub disk_time: Meter,
+    pub output_delay: Meter,
+    repairs: BTreeMap<String, u64>,
+    /// The log's size about a second ago, and its rate before that.
+    sample: Option<(Instant, u64)>,
+    log_rate: f64,
+}
+
+impl Tally {
+    pub(super) fn begin(&mut self) {
+        self.began = Some(Mark::now());
+    }
+
+    pub(super) fn stop(&mut self) {
+        self.stopped.get_or_insert_with(Mark::now);
+    }
+
+    pub(super) fn count_repair(&mut self, cause: &str) {
+        let known = self.repairs.contains_key(cause) || self.repairs.len() < MAX_CAUSES;
+        *self.repairs.entry(if known { cause } else { "other" }.into()).or_default() += 1;
+    }
+
+    pub(super) fn sample_log(&mut self, now: Instant, log_bytes: u64) {
+        let (at, before) = *self.sample.get_or_insert((now, log_bytes));
+        if now - at >= Duration::from_secs(1) {
+            self.log_rate = (log_bytes - before) as f64 / (now - at).as_secs_f64();
+            self.sample = Some((now, log_bytes));
+        }
+    }
+}
+
+impl Node<'_> {
+    /// The statistics and the number of takeovers, once the vCPU has added its part.
+    pub(super) fn statistics(&self, last: bool) -> impl Future<Output = (Statistics, u64)> + use<> {
+        let tally = &self.tally;
+        let end = tally.stopped.unwrap_or_else(Mark::now);
+        let began = tally.began.unwrap_or(end);
+        let partial = Statistics {
+            run_seconds: (end.0 - began.0).as_secs_f64(),
+            cpu_seconds: end.1.saturating_sub(began.1).as_secs_f64(),
+            log_bytes: self.wiring.log_bytes.load(Relaxed),
+            disk_requests: tally.disk_requests,
+            disk_time: tally.disk_time.summary(),
+            output_delay: tally.output_delay.summary(),
+            repairs: tally.repairs.clone(),
+            ..Statistics::default()
+        };
+        let (reply, figures) = oneshot::channel();
+        self.vcpu.shared.post(Request::Figures { last, reply });
+        let (ram, limit) = (self.ram.clone(), if last { EXIT_TIMEOUT } else { STATUS_TIMEOUT });
+        async move {
+            let figures = tokio::time::timeout(limit, figures).await.ok().and_then(Result::ok);
+            let Figures { instructions, digest, takeovers, interrupt_delay, engine } =
+                figures.unwrap_or_default();
+            let memory = move || (host::peak_memory_bytes(), host::resident_bytes(&ram));
+            let (peak_memory_bytes, guest_memory_bytes) =
+                host::blocking(memory).await.unwrap_or_default();
+            let statistics = Statistics {
+                instructions,
+                digest: format!("{digest:016x}"),
+                peak_memory_bytes,
+                guest_memory_bytes,
+                interrupt_delay,
+                engine,
+                ..partial
+            };
+            (statistics, takeovers)
+        }
+    }
+
+    pub(super) fn report_status(&mut self, reply: Reply<Status>) {
+        let (role, backups) = match self.replica.role() {
+            Role::Primary | Role::Finished(_) => (Standing::Primary, self.replica.ready_backups()),
+            Role::Backup => (Standing::Backup, self.replica.record().backups.len()),
+            Role::Joiner => (Standing::Joining, 0),
+            Role::TakingOver => (Standing::TakingOver, 0),
+        };
+        let description = &self.description;
+        let status = Status {
+            role,
+            protected: backups > 0,
+            backups,
+            pid: std::process::id(),
+            mode: description.mode,
+            protocol: description.protocol,
+            engine: engine::label(description.processor.engine).into(),
+            epoch: self.vcpu.shared.epoch(),
+            epoch_length: description.spec.epoch_length,
+            unit: description.processor.unit.name().into(),
+            lag_ms: self.replica.lag(self.now()).age.as_secs_f64() * 1000.0,
+            log_bytes_per_second: self.tally.log_rate,
+            takeovers: 0,
+            failing: self.failing.iter().map(|(name, error)| format!("{name}: {error}")).collect(),
+            statistics: Statistics::default(),
+        };
+        let statistics = self.statistics(false);
+        self.tasks.spawn(async move {
+            let (statistics, takeovers) = statistics.await;
+            drop(reply.send(Ok(Status { statistics, takeovers, ..status })));
+        });
+    }
+}

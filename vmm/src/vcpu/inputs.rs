@@ -1,0 +1,118 @@
+//! Holds what arrives from outside until a boundary at which the machine can take it (rule P1).
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use bytes::{Buf, Bytes};
+use proto::io::Input;
+use proto::log::{Packet, Typist};
+use proto::spec::MAX_NICS;
+
+use super::guest::Guest;
+use super::mailbox::Arrival;
+use crate::Error;
+use crate::meter::Meter;
+
+struct Keys {
+    session: u64,
+    offset: u64,
+    bytes: Bytes,
+}
+
+#[derive(Default)]
+pub(super) struct Inputs {
+    completions: VecDeque<(Input, Instant)>,
+    packets: [VecDeque<(Bytes, Instant)>; MAX_NICS],
+    keys: VecDeque<Keys>,
+    power_button: bool,
+    /// Whether any of the above holds something, so that an empty boundary reads one flag.
+    waiting: bool,
+}
+
+/// An input, and for console bytes who typed them.
+pub(super) type Next = (Input, Option<Typist>);
+
+impl Inputs {
+    pub(super) fn push(&mut self, arrival: Arrival) {
+        self.waiting = true;
+        match arrival {
+            Arrival::Disk { request, result, at } => {
+                self.completions.push_back((Input::Disk { request, result }, at));
+            }
+            Arrival::Packet { packet: Packet { nic, frame }, at } => {
+                self.packets[usize::from(nic)].push_back((frame, at));
+            }
+            Arrival::Keys { session, offset, bytes } => {
+                // A client that connects again sends again all that was not acknowledged.
+                self.keys.retain(|keys| keys.session != session || keys.offset < offset);
+                self.keys.push_back(Keys { session, offset, bytes });
+            }
+            Arrival::PowerButton => self.power_button = true,
+        }
+    }
+
+    pub(super) fn next_completion(&mut self, delay: &mut Meter) -> Option<Next> {
+        let (input, at) = self.completions.pop_front()?;
+        delay.record(at.elapsed());
+        Some((input, None))
+    }
+
+    #[inline]
+    pub(super) fn may_have_input(&self, guest: &Guest) -> bool {
+        self.waiting || guest.machine.entropy_wanted() > 0
+    }
+
+    /// The next input that the machine has room for.
+    pub(super) fn next(&mut self, guest: &Guest, delay: &mut Meter) -> Result<Option<Next>, Error> {
+        if let Some(next) = self
+            .next_completion(delay)
+            .or_else(|| self.next_packet(guest, delay))
+            .or_else(|| self.next_keys(guest))
+        {
+            return Ok(Some(next));
+        }
+        if std::mem::take(&mut self.power_button) {
+            return Ok(Some((Input::PowerButton, None)));
+        }
+        self.waiting = !self.keys.is_empty() || self.packets.iter().any(|queue| !queue.is_empty());
+        let mut bytes = vec![0; guest.machine.entropy_wanted()];
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        crate::host::fill_random(&mut bytes)?;
+        Ok(Some((Input::Entropy { bytes: bytes.into() }, None)))
+    }
+
+    fn next_packet(&mut self, guest: &Guest, delay: &mut Meter) -> Option<Next> {
+        let mut queues = (0u8..).zip(&mut self.packets);
+        let (nic, queue) =
+            queues.find(|(nic, queue)| !queue.is_empty() && guest.machine.packet_room(*nic))?;
+        let (frame, at) = queue.pop_front()?;
+        guest.shared.waiting_packets[usize::from(nic)].fetch_sub(1, Ordering::Relaxed);
+        delay.record(at.elapsed());
+        Some((Input::Packet { nic, frame }, None))
+    }
+
+    fn next_keys(&mut self, guest: &Guest) -> Option<Next> {
+        loop {
+            let keys = self.keys.front_mut()?;
+            let typed = guest.ledger.typed(keys.session).unwrap_or(keys.offset);
+            let repeated = typed.saturating_sub(keys.offset).min(keys.bytes.len() as u64);
+            keys.bytes.advance(repeated as usize);
+            keys.offset += repeated;
+            if keys.bytes.is_empty() {
+                self.keys.pop_front();
+                continue;
+            }
+            let bytes = keys.bytes.split_to(guest.machine.console_room().min(keys.bytes.len()));
+            if bytes.is_empty() {
+                return None;
+            }
+            keys.offset += bytes.len() as u64;
+            let typist = Typist { session: keys.session, through: keys.offset };
+            let input = Input::Console { offset: guest.machine.console_received(), bytes };
+            return Some((input, Some(typist)));
+        }
+    }
+}
