@@ -31,6 +31,14 @@ const LEAF_7_EBX: u32 = bits(&[9]);
 /// SYSCALL, NX, LM.
 const EXTENDED_EDX: u32 = bits(&[11, 20, 29]);
 
+/// IBRS and IBPB, and `IA32_ARCH_CAPABILITIES`.
+const TRANSLATED_LEAF_7_EDX: u32 = bits(&[26, 29]);
+/// `IA32_ARCH_CAPABILITIES` under the translator: RDCL_NO, IBRS_ALL, SKIP_L1DFL_VMENTRY, SSB_NO,
+/// MDS_NO, IF_PSCHANGE_MC_NO, TAA_NO, SBDR_SSDP_NO, FBSDP_NO, PSDP_NO, BHI_NO, PBRSB_NO, GDS_NO,
+/// RFDS_NO and ITS_NO.
+pub const TRANSLATED_ARCH_CAPABILITIES: u64 =
+    bits(&[0, 1, 3, 4, 5, 6, 8, 13, 14, 15, 20, 24, 26, 27]) as u64 | 1 << 62;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Model {
     pub tsc_khz: u32,
@@ -74,6 +82,17 @@ impl Model {
             0x8000_0008 => [48 << 8 | PHYSICAL_ADDRESS_BITS, 0, 0, 0],
             _ => [0; 4],
         }
+    }
+
+    /// `CPUID` under the translator, which also tells the guest to skip its defences against
+    /// speculation. Translated, they would cost time and defend nothing. On KVM they work, so an
+    /// engine that runs the guest on the processor must not make this claim.
+    pub fn translated_cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
+        let mut answer = self.cpuid(leaf, subleaf);
+        if (leaf, subleaf) == (7, 0) {
+            answer[3] |= TRANSLATED_LEAF_7_EDX;
+        }
+        answer
     }
 
     /// The time-stamp counter at a guest time.

@@ -1,42 +1,198 @@
 //! Runs the guest by editing its object code, and counts in software.
+//!
+//! Guest and host are both x86-64, so `compile` copies ordinary instructions and rewrites their
+//! operands; `system` emulates the rest. `run` and `exits` go between the two, `mmu` and `cache`
+//! keep what is cached true to the guest's memory, and `host` holds the unsafe code.
+//! `docs/translator.md` has the design.
+
+#![deny(unsafe_code)]
+
+mod arch;
+mod cache;
+mod compile;
+mod exits;
+mod fetch;
+#[allow(unsafe_code)]
+mod host;
+mod mmu;
+mod run;
+mod state;
+mod stretch;
+mod system;
 
 use epoch::{Bus, CpuState, Engine, EngineError, Model, Ram, Stop};
 use proto::spec::Unit;
 
-/// An engine that compiles the guest's code to host code.
-pub struct Translator(std::convert::Infallible);
+use crate::cache::Cache;
+use crate::compile::site::Pace;
+use crate::compile::{Compiler, Options};
+use crate::host::asm::Asm;
+use crate::host::context::SharedContext;
+pub use crate::host::fingerprint::fingerprint;
+use crate::host::gate::Gate;
+use crate::host::mapping::CodeMemory;
+use crate::host::memory::Memory;
+use crate::mmu::tlb::Tlb;
+use crate::run::Run;
+pub use crate::stretch::{Stretch, StretchEnd};
 
-impl Translator {
-    pub fn new(_ram: Ram, _model: Model) -> Result<Self, EngineError> {
-        Err(EngineError::Unavailable("this build has no translator; use --engine kvm".into()))
+/// Choices that affect only the translator's speed. A guest cannot tell one from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// Compile regions. Without them every instruction checks the budget and the TLB by itself.
+    pub regions: bool,
+    /// Test with `LOOP`, which suits AMD's processors, and not with `JRCXZ`.
+    pub loop_guards: bool,
+    /// The size of the code cache, from 256 KiB to 1 GiB.
+    pub code_bytes: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { regions: true, loop_guards: host::has_fast_loop(), code_bytes: cache::CODE_BYTES }
     }
 }
 
-/// A hash of the host's behaviour that a guest can see. Replicas must have the same one.
-pub fn fingerprint() -> u64 {
-    0
+#[derive(Default)]
+struct Counters {
+    exits: u64,
+    emulated: u64,
+    walks: u64,
+    bounces: u64,
+    group_failures: u64,
+    interrupts: u64,
+    exceptions: u64,
+    regions: u64,
+    compiled: u64,
+}
+
+/// An engine that compiles the guest's code to host code.
+pub struct Translator {
+    context: SharedContext,
+    memory: Memory,
+    model: Model,
+    tlb: Tlb,
+    cache: Cache,
+    run: Run,
+    /// The kind of code to go on in, and whether the next instruction must run alone.
+    pace: Pace,
+    needs_step: bool,
+    /// Whether it runs stretches for another engine, and the present one's budget of branches.
+    lent: bool,
+    branch_budget: u64,
+    /// The instructions of all earlier runs.
+    lifetime: u64,
+    counters: Counters,
+}
+
+impl Translator {
+    pub fn new(ram: Ram, model: Model) -> Result<Self, EngineError> {
+        Self::with_tuning(ram, model, Tuning::default())
+    }
+
+    pub fn with_tuning(ram: Ram, model: Model, tuning: Tuning) -> Result<Self, EngineError> {
+        host::check_processor()?;
+        host::signals::install();
+        let mut context = SharedContext::new(CpuState::long_mode(0, 0, 0))?;
+        let code = CodeMemory::new(tuning.code_bytes.clamp(256 << 10, 1 << 30))?;
+        let mut asm = Asm::new(context.address(), tuning.loop_guards);
+        let gate = Gate::assemble(&mut asm);
+        let options = Options {
+            regions: tuning.regions,
+            middle_rings: false,
+            check_sse: true,
+            count_branches: false,
+            leave: None,
+        };
+        let compiler = Compiler::new(asm, gate, options);
+        let mut translator = Self {
+            tlb: Tlb::new(&mut context.tables, ram.pages()),
+            cache: Cache::new(code, gate, compiler, &mut context.tables, ram.pages()),
+            context,
+            memory: Memory::new(ram),
+            model,
+            run: Run::default(),
+            pace: Pace::Fast,
+            needs_step: false,
+            lent: false,
+            branch_budget: 1,
+            lifetime: 0,
+            counters: Counters::default(),
+        };
+        translator.units_changed();
+        Ok(translator)
+    }
 }
 
 impl Engine for Translator {
-    fn run(&mut self, _budget: u64, _bus: &mut dyn Bus) -> Result<Stop, EngineError> {
-        match self.0 {}
+    fn run(&mut self, budget: u64, bus: &mut dyn Bus) -> Result<Stop, EngineError> {
+        if self.lent {
+            return Err(EngineError::Unsupported(
+                "this translator runs only stretches; call run_stretch".into(),
+            ));
+        }
+        match self.execute(budget, bus) {
+            StretchEnd::Exit(exit) => Ok(Stop { executed: self.run.executed, exit }),
+            end => unreachable!("only a stretch ends with {end:?}"),
+        }
     }
+
     fn save(&mut self) -> Result<CpuState, EngineError> {
-        match self.0 {}
+        Ok(self.context.cpu.clone())
     }
-    fn load(&mut self, _state: &CpuState) -> Result<(), EngineError> {
-        match self.0 {}
+
+    fn load(&mut self, state: &CpuState) -> Result<(), EngineError> {
+        self.install(state)
     }
+
     fn digest(&mut self) -> Result<u64, EngineError> {
-        match self.0 {}
+        let cpu = &self.context.cpu;
+        let mut words = [[0; 8]; 18];
+        for (word, value) in words.iter_mut().zip(cpu.gprs.into_iter().chain([cpu.rip, cpu.rflags]))
+        {
+            *word = value.to_le_bytes();
+        }
+        Ok(xxhash_rust::xxh3::xxh3_64(words.as_flattened()))
     }
+
     fn sync_dirty(&mut self) -> Result<(), EngineError> {
-        match self.0 {}
+        // A page is marked when the TLB lets the guest write it.
+        self.tlb.protect_all(&mut self.context.tables);
+        Ok(())
     }
+
     fn unit(&self) -> Unit {
-        match self.0 {}
+        match self.cache.compiler.options.count_branches {
+            true => Unit::ConditionalBranches,
+            false => Unit::Instructions,
+        }
     }
+
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        match self.0 {}
+        let Counters {
+            exits,
+            emulated,
+            walks,
+            bounces,
+            group_failures,
+            interrupts,
+            exceptions,
+            regions,
+            compiled,
+        } = self.counters;
+        vec![
+            ("exits", exits),
+            ("emulated_instructions", emulated),
+            ("page_walks", walks),
+            ("bounced_accesses", bounces),
+            ("group_failures", group_failures),
+            ("interrupts", interrupts),
+            ("exceptions", exceptions),
+            ("compiled_regions", regions),
+            ("compiled_instructions", compiled),
+            ("dropped_code_pages", self.cache.dropped_pages),
+            ("cache_clearings", self.cache.clearings),
+            ("code_bytes", self.cache.bytes_used()),
+        ]
     }
 }

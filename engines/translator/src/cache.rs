@@ -1,0 +1,389 @@
+//! The code cache: which code there is for each page of RAM, and when it must go.
+//!
+//! A page that holds code has an *identity*, which its code checks on entry from another page. When
+//! the guest changes the code, the identity is retired, so nothing can enter the old code again.
+//! Space comes back only when the cache is full and is emptied.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::ops::Range;
+
+use crate::arch::PAGE;
+use crate::compile::groups::Bans;
+use crate::compile::{self, Compiler, Entry, Neighbours, Source};
+use crate::host::context;
+use crate::host::gate::Gate;
+use crate::host::mapping::CodeMemory;
+use crate::mmu::tlb::EntryId;
+
+pub const CODE_BYTES: usize = 32 << 20;
+/// More than the code of any one region.
+const REGION_ROOM: usize = 128 << 10;
+/// Regions start on a multiple of this, which keeps a write away from code that is running.
+const REGION_ALIGNMENT: u32 = 16;
+/// How many entries of the TLB may name one page of code.
+const MAX_ALIASES: usize = 4;
+/// After this many writes beside its code, a page is taken to hold only data now.
+const MAX_DATA_WRITES: u32 = 4096;
+/// After this many bans in one page, none of its accesses are grouped.
+const MAX_BANS: usize = 64;
+
+const PAGE_BYTES: usize = PAGE as usize;
+
+/// Keys are small integers that we make, so one multiplication mixes them well enough.
+#[derive(Default)]
+struct Mixer(u64);
+
+impl Hasher for Mixer {
+    fn finish(&self) -> u64 {
+        self.0.rotate_left(26)
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
+    }
+
+    fn write_u32(&mut self, value: u32) {
+        self.0 = (self.0 ^ u64::from(value)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+}
+
+struct CodePage {
+    frame: u32,
+    /// By [`key`].
+    entries: HashMap<u32, Entry, BuildHasherDefault<Mixer>>,
+    /// A bit for each byte that was compiled.
+    compiled: [u64; PAGE_BYTES / 64],
+    aliases: Vec<EntryId>,
+    /// The branches from other pages that come here, and where each went before.
+    arrivals: Vec<(u32, u32)>,
+    bans: Vec<(Range<u16>, Bans)>,
+    data_writes: u32,
+    /// The page as it was compiled, if someone may change it without telling us.
+    copy: Option<Box<[u8; PAGE_BYTES]>>,
+}
+
+impl CodePage {
+    fn is_compiled(&self, byte: usize) -> bool {
+        self.compiled[byte / 64] >> (byte % 64) & 1 != 0
+    }
+}
+
+fn key(offset: u16, user: bool, exact: bool) -> u32 {
+    u32::from(offset) << 2 | u32::from(user) << 1 | u32::from(exact)
+}
+
+/// A region's place in the guest's code, and how its groups of accesses have fared.
+pub struct Region {
+    first_site: u32,
+    pub identity: u16,
+    pub offsets: Range<u16>,
+    pub failures: u8,
+    pub failing_since: u64,
+}
+
+pub struct Cache {
+    pub code: CodeMemory,
+    pub gate: Gate,
+    pub compiler: Compiler,
+    pub tables: compile::Tables,
+    /// Where regions start, and where the next one goes.
+    floor: u32,
+    used: u32,
+    /// For each page of RAM: its identity, or 0.
+    identities: Vec<u16>,
+    /// By identity.
+    pages: Vec<Option<Box<CodePage>>>,
+    regions: Vec<Region>,
+    /// Whether some SSE instruction was compiled without a check that SSE is on.
+    trusts_sse: bool,
+    /// Whether the guest has turned SSE off after such an instruction, and so may do it again.
+    sse_was_withdrawn: bool,
+    pub keeps_copies: bool,
+    pub clearings: u64,
+    pub dropped_pages: u64,
+}
+
+struct PageView<'a> {
+    page: &'a CodePage,
+    user: bool,
+    regions: bool,
+}
+
+impl Neighbours for PageView<'_> {
+    fn entry(&self, offset: u16, exact: bool) -> Option<Entry> {
+        self.page.entries.get(&key(offset, self.user, exact || !self.regions)).copied()
+    }
+
+    fn bans(&self, offsets: Range<u16>) -> Bans {
+        if self.page.bans.len() >= MAX_BANS {
+            return Bans::MAX;
+        }
+        let overlaps = |range: &Range<u16>| range.start < offsets.end && offsets.start < range.end;
+        self.page
+            .bans
+            .iter()
+            .filter(|(range, _)| overlaps(range))
+            .fold(0, |all, (_, bans)| all | bans)
+    }
+}
+
+impl Cache {
+    /// `compiler` holds the code of `gate`.
+    pub fn new(
+        mut code: CodeMemory,
+        gate: Gate,
+        compiler: Compiler,
+        tables: &mut [context::Tables; 2],
+        pages: u32,
+    ) -> Self {
+        code.write(0, compiler.asm.code());
+        let floor = compiler.asm.position();
+        let cache = Self {
+            code,
+            gate,
+            compiler,
+            tables: compile::Tables::default(),
+            floor,
+            used: floor,
+            identities: vec![0; pages as usize],
+            pages: vec![None],
+            regions: Vec::new(),
+            trusts_sse: false,
+            sse_was_withdrawn: false,
+            keeps_copies: false,
+            clearings: 0,
+            dropped_pages: 0,
+        };
+        cache.forget_guesses(tables);
+        cache
+    }
+
+    fn forget_guesses(&self, tables: &mut [context::Tables; 2]) {
+        for (tables, mismatch) in tables.iter_mut().zip(self.gate.mismatch) {
+            tables.jumps.fill(self.code.address(self.gate.lookup));
+            tables.returns.fill(self.code.address(mismatch));
+        }
+    }
+
+    pub fn bytes_used(&self) -> u64 {
+        self.used.into()
+    }
+
+    /// Empties the cache unless it has room for a region and the identities of its pages.
+    pub fn make_room(&mut self, tables: &mut [context::Tables; 2]) {
+        if self.used as usize + REGION_ROOM > self.code.len()
+            || self.pages.len() + 4 > usize::from(u16::MAX)
+        {
+            self.clear(tables);
+        }
+    }
+
+    pub fn clear(&mut self, tables: &mut [context::Tables; 2]) {
+        for page in self.pages.drain(1..).flatten() {
+            self.identities[page.frame as usize] = 0;
+            page.aliases.iter().for_each(|alias| alias.clear(tables));
+        }
+        self.tables.sites.clear();
+        self.tables.traps.clear();
+        self.tables.emulated.clear();
+        self.regions.clear();
+        self.forget_guesses(tables);
+        self.used = self.floor;
+        self.trusts_sse = false;
+        self.clearings += 1;
+    }
+
+    /// Makes sure that no code takes SSE for granted.
+    pub fn distrust_sse(&mut self, tables: &mut [context::Tables; 2]) {
+        if self.trusts_sse {
+            self.sse_was_withdrawn = true;
+            self.clear(tables);
+        }
+    }
+
+    /// Makes sure that no code takes the supervisor for ring 0.
+    pub fn allow_middle_rings(&mut self, tables: &mut [context::Tables; 2]) {
+        if !std::mem::replace(&mut self.compiler.options.middle_rings, true) {
+            self.clear(tables);
+        }
+    }
+
+    pub fn has_code(&self, frame: u32) -> bool {
+        self.identities[frame as usize] != 0
+    }
+
+    fn page(&self, identity: u16) -> &CodePage {
+        self.pages[usize::from(identity)].as_ref().expect("the identity is in use")
+    }
+
+    fn page_mut(&mut self, identity: u16) -> &mut CodePage {
+        self.pages[usize::from(identity)].as_mut().expect("the identity is in use")
+    }
+
+    pub fn is_live(&self, identity: u16) -> bool {
+        self.pages[usize::from(identity)].is_some()
+    }
+
+    pub fn frame(&self, identity: u16) -> u32 {
+        self.page(identity).frame
+    }
+
+    /// The identity of a page of RAM, which gets one if it has none. The caller must watch it.
+    pub fn identify(&mut self, frame: u32) -> u16 {
+        if !self.has_code(frame) {
+            self.identities[frame as usize] = self.pages.len() as u16;
+            self.pages.push(Some(Box::new(CodePage {
+                frame,
+                entries: HashMap::default(),
+                compiled: [0; PAGE_BYTES / 64],
+                aliases: Vec::new(),
+                arrivals: Vec::new(),
+                bans: Vec::new(),
+                data_writes: 0,
+                copy: None,
+            })));
+        }
+        self.identities[frame as usize]
+    }
+
+    /// Records an entry of the TLB that names the page.
+    pub fn add_alias(&mut self, tables: &mut [context::Tables; 2], identity: u16, entry: EntryId) {
+        let aliases = &mut self.page_mut(identity).aliases;
+        if !aliases.contains(&entry) {
+            if aliases.len() == MAX_ALIASES {
+                aliases.remove(0).clear(tables);
+            }
+            aliases.push(entry);
+        }
+    }
+
+    pub fn entry(&self, identity: u16, offset: u16, user: bool, exact: bool) -> Option<Entry> {
+        PageView { page: self.page(identity), user, regions: self.compiler.options.regions }
+            .entry(offset, exact)
+    }
+
+    /// Compiles `source`, for which [`Cache::make_room`] has made room.
+    pub fn compile(&mut self, source: &Source, sse_disabled: bool) -> Entry {
+        self.compiler.options.check_sse = sse_disabled || self.sse_was_withdrawn;
+        let origin = self.used.next_multiple_of(REGION_ALIGNMENT);
+        let first_site = self.tables.sites.len() as u32;
+        let page = self.pages[usize::from(source.page)].as_mut().expect("the identity is in use");
+        let view = PageView { page, user: source.user, regions: self.compiler.options.regions };
+        self.compiler.compile(source, origin, &view, &mut self.tables);
+        self.code.write(origin, self.compiler.asm.code());
+        self.used = self.compiler.asm.position();
+
+        for &(offset, entry) in &self.compiler.entries {
+            page.entries.entry(key(offset, source.user, source.exact)).or_insert(entry);
+        }
+        let mut end = 0;
+        for step in &self.compiler.steps {
+            end = step.end() as usize;
+            for byte in usize::from(step.offset)..end.min(PAGE_BYTES) {
+                page.compiled[byte / 64] |= 1 << (byte % 64);
+            }
+            self.trusts_sse |= step.needs_sse() && !self.compiler.options.check_sse;
+        }
+        if let Some(next) = source.next_page {
+            self.page_mut(next).compiled[0] |= (1 << end.saturating_sub(PAGE_BYTES)) - 1;
+        }
+        if !source.exact {
+            let offsets = source.start..end as u16;
+            self.regions.push(Region {
+                first_site,
+                identity: source.page,
+                offsets,
+                failures: 0,
+                failing_since: 0,
+            });
+        }
+        self.compiler.entries[0].1
+    }
+
+    /// Remembers the bytes that the page's code was compiled from.
+    pub fn keep_copy(&mut self, identity: u16, bytes: &[u8; PAGE_BYTES]) {
+        if self.keeps_copies {
+            **self.page_mut(identity).copy.get_or_insert_with(|| Box::new([0; PAGE_BYTES])) =
+                *bytes;
+        }
+    }
+
+    /// Drops the code of a page if it was compiled from other bytes than these.
+    pub fn compare_copy(
+        &mut self,
+        tables: &mut [context::Tables; 2],
+        frame: u32,
+        bytes: &[u8; PAGE_BYTES],
+    ) {
+        let Some(page) = &mut self.pages[usize::from(self.identities[frame as usize])] else {
+            return;
+        };
+        let Some(copy) = page.copy.as_deref().filter(|&copy| copy != bytes) else { return };
+        if (0..PAGE_BYTES).any(|byte| copy[byte] != bytes[byte] && page.is_compiled(byte)) {
+            self.drop_page(tables, frame);
+        } else {
+            self.keep_copy(self.identities[frame as usize], bytes);
+        }
+    }
+
+    /// Points a branch from another page at `entry`, until that page's code goes.
+    pub fn link_far(&mut self, branch: u32, identity: u16, entry: Entry) {
+        let former = self.code.retarget(branch, entry.checked);
+        self.page_mut(identity).arrivals.push((branch, former));
+    }
+
+    /// The region that has a site for a group of accesses.
+    pub fn region_of(&mut self, site: u32) -> &mut Region {
+        let after = self.regions.partition_point(|region| region.first_site <= site);
+        &mut self.regions[after - 1]
+    }
+
+    /// Drops a page's code, and sees that `bans` apply to `offsets` when it is compiled again.
+    pub fn ban(
+        &mut self,
+        tables: &mut [context::Tables; 2],
+        identity: u16,
+        offsets: Range<u16>,
+        bans: Bans,
+    ) {
+        let page = self.page_mut(identity);
+        let (frame, mut all) = (page.frame, std::mem::take(&mut page.bans));
+        all.push((offsets, bans));
+        self.drop_page(tables, frame);
+        let successor = self.identify(frame);
+        self.page_mut(successor).bans = all;
+    }
+
+    /// Drops the code of a page of RAM if a write to `bytes` of it makes that necessary.
+    pub fn note_write(
+        &mut self,
+        tables: &mut [context::Tables; 2],
+        frame: u32,
+        mut bytes: Range<usize>,
+    ) {
+        let Some(page) = &mut self.pages[usize::from(self.identities[frame as usize])] else {
+            return;
+        };
+        page.data_writes += 1;
+        if page.data_writes > MAX_DATA_WRITES || bytes.any(|byte| page.is_compiled(byte)) {
+            self.drop_page(tables, frame);
+        }
+    }
+
+    pub fn drop_page(&mut self, tables: &mut [context::Tables; 2], frame: u32) {
+        let identity = std::mem::take(&mut self.identities[frame as usize]);
+        let Some(page) = self.pages[usize::from(identity)].take() else { return };
+        page.aliases.iter().for_each(|alias| alias.clear(tables));
+        for &(branch, former) in &page.arrivals {
+            self.code.retarget(branch, former);
+        }
+        self.dropped_pages += 1;
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        crate::host::signals::withdraw(self.code.address(0));
+    }
+}

@@ -1,0 +1,195 @@
+//! Emits the way from a guest address to a host address: the sum, the TLB's check, the addend.
+//!
+//! Every host address that compiled code uses for the guest comes from here.
+
+use iced_x86::Register;
+
+use super::emit::Emitter;
+use super::groups::{Group, PAGE_BASES};
+use super::site::{Expects, Reason};
+use super::step::{Access, Address, Base, Check, Index, Usage};
+use crate::host::asm::{Mem, Operand, RAX, RCX, RSI, Reg};
+use crate::host::context::{field, table};
+
+impl Emitter<'_> {
+    /// The host register that holds a guest register, after loading it into `scratch` if need be.
+    pub fn in_register(&mut self, register: usize, scratch: Reg) -> Reg {
+        match self.place(register) {
+            Operand::Reg(host) => host,
+            slot => {
+                self.clobber(scratch);
+                self.asm.load(scratch, slot);
+                scratch
+            }
+        }
+    }
+
+    /// An operand whose effective address is the guest's. It may use both scratch registers.
+    pub fn guest_address(&mut self, address: Address) -> Mem {
+        let mut segment = address.segment.map(|segment| {
+            self.asm.field(if segment == Register::FS {
+                field!(cpu.fs.base)
+            } else {
+                field!(cpu.gs.base)
+            })
+        });
+        self.group_in_scratch = self
+            .group_in_scratch
+            .filter(|_| address.base != Base::Page && segment.is_none() && !address.short);
+        let base = match address.base {
+            Base::Register(register) => Some(self.in_register(register, RSI)),
+            Base::Page => {
+                self.asm.load(RSI, self.asm.field(field!(page_base)));
+                Some(RSI)
+            }
+            Base::None => segment.take_if(|_| !address.short).map(|segment| {
+                self.asm.load(RSI, segment);
+                RSI
+            }),
+        };
+        let mut index = match address.index {
+            Index::None => None,
+            Index::Scaled(register, scale) => Some((self.in_register(register, RCX), scale)),
+            Index::Byte => {
+                self.asm.op(4, &[0x0f, 0xb6], RCX, RAX);
+                Some((RCX, 1))
+            }
+        };
+        // Only an address without an index can have a displacement this large.
+        let displacement = i32::try_from(address.displacement).unwrap_or_else(|_| {
+            self.asm.constant(RCX, address.displacement as u64);
+            index = Some((RCX, 1));
+            0
+        });
+        let mut sum = Mem { base, index, displacement };
+        if address.short {
+            self.asm.lea32(RSI, sum);
+            sum = Mem::at(RSI, 0);
+        }
+        if let Some(segment) = segment {
+            if sum.index.is_some() {
+                self.asm.lea(RSI, sum);
+                sum = Mem::at(RSI, 0);
+            }
+            self.asm.load(RCX, segment);
+            sum.index = Some((RCX, 1));
+        }
+        sum
+    }
+
+    /// Checks `size` bytes at `guest` against the TLB, and returns the operand that reaches them.
+    pub fn translate(
+        &mut self,
+        guest: Mem,
+        size: i32,
+        writes: bool,
+        reason: impl Fn(Expects) -> Reason,
+    ) -> Mem {
+        let user = self.source.user;
+        let tags = if writes { table!(user, write) } else { table!(user, read) };
+        let addends = table!(user, addend);
+        self.group_in_scratch = None;
+
+        let lone_register = match (guest.base, guest.index) {
+            (Some(base), None) => Some((base, 1)),
+            (None, index) => index,
+            _ => None,
+        };
+        // With the address in one lasting register, RSI is free to hold the index of the entry.
+        if let Some(index) = lone_register.filter(|(register, _)| ![RCX, RSI].contains(register))
+            && let Some(last) = guest.displacement.checked_add(size - 1)
+        {
+            if guest == Mem::at(index.0, 0) {
+                self.asm.page_index(RSI, index.0);
+            } else {
+                self.asm.lea(RCX, guest);
+                self.asm.page_index(RSI, RCX);
+            }
+            self.asm.load(RCX, self.asm.entry(tags, RSI));
+            self.asm.load(RSI, self.asm.entry(addends, RSI));
+            self.asm.lea(RCX, Mem { base: Some(RCX), index: Some(index), displacement: last });
+            let miss = self.asm.guard_small();
+            self.exit_from(miss, reason(Expects::Addend), self.asm.position(), Some(guest));
+            return Mem { base: Some(RSI), index: Some(index), displacement: guest.displacement };
+        }
+
+        self.asm.lea(RSI, guest);
+        self.asm.page_index(RCX, RSI);
+        self.asm.load(RCX, self.asm.entry(tags, RCX));
+        self.asm.lea(RCX, Mem::sum(RCX, RSI, size - 1));
+        let miss = self.asm.guard_small();
+        self.asm.page_index(RCX, RSI);
+        self.asm.load(RCX, self.asm.entry(addends, RCX));
+        // Code resumes with RCX at zero.
+        self.exit_from(miss, reason(Expects::HostAddress), self.asm.position(), None);
+        Mem::sum(RSI, RCX, 0)
+    }
+
+    pub fn translate_alone(&mut self, guest: Mem, usage: Usage) -> Mem {
+        self.translate(guest, usage.size.into(), usage.writes, |expects| {
+            Reason::Access(usage, expects)
+        })
+    }
+
+    fn group_slot(&self, group: usize) -> Mem {
+        self.asm.field(field!(groups) + 8 * group)
+    }
+
+    fn check_group(&mut self, number: usize) {
+        let Group { base, low, high, writes, .. } = self.groups[number];
+        let guest = self.guest_address(Address::new(base, low));
+        let span = (high - low) as u16;
+        let base = if let Base::Register(register) = base { register as u8 } else { PAGE_BASES };
+        let host = self.translate(guest, span.into(), writes, |expects| Reason::Group {
+            span,
+            writes,
+            base,
+            expects,
+        });
+        self.asm.lea(RSI, host);
+        self.asm.store(self.group_slot(number), RSI);
+        self.group_in_scratch = Some(number);
+    }
+
+    /// Checks the groups that stand in front of the loop at the current step.
+    pub fn check_loop_groups(&mut self) {
+        for (number, group) in self.groups.iter().enumerate() {
+            if group.before_loop == Some(self.current) && group.members > 0 {
+                self.check_group(number);
+            }
+        }
+        self.group_in_scratch = None;
+    }
+
+    /// The operand that reaches the memory of `access`. It uses `RSI`, and may use `RCX`.
+    pub fn access(&mut self, access: Option<Access>) -> Mem {
+        let access = access.expect("the class of the step has this access");
+        let Check::Grouped { group, offset, leads } = access.check else {
+            let guest = self.guest_address(access.address);
+            return self.translate_alone(guest, access.usage);
+        };
+        if leads {
+            self.check_group(group);
+        } else if self.group_in_scratch != Some(group) {
+            self.asm.load(RSI, self.group_slot(group));
+            self.group_in_scratch = Some(group);
+        }
+        Mem::at(RSI, (offset - self.groups[group].low) as i32)
+    }
+
+    /// Moves the address of `operand` into `RSI` alone.
+    pub fn collapse(&mut self, operand: Mem) -> Mem {
+        if operand.base == Some(RSI) && operand.index.is_none() {
+            return operand;
+        }
+        let scratch = self.clobber(RSI);
+        self.asm.lea(scratch, operand);
+        Mem::at(scratch, 0)
+    }
+
+    /// Like [`Emitter::access`], but leaves `RCX` free.
+    pub fn access_without_rcx(&mut self, access: Option<Access>) -> Mem {
+        let operand = self.access(access);
+        if operand.uses(RCX) { self.collapse(operand) } else { operand }
+    }
+}

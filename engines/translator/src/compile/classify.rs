@@ -1,0 +1,212 @@
+//! The allowlist: which instructions are compiled, and how.
+//!
+//! Whatever is not named here is [`Class::System`], which Rust either emulates or turns into #UD.
+
+use iced_x86::{Code, CpuidFeature, EncodingKind, Instruction, Mnemonic, OpKind, Register};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Runs on the host as it is, but for its registers and its address.
+    Copy(Units),
+    Nop,
+    Lea,
+    /// `XCHG` with memory, which would lock the host's bus.
+    Exchange,
+    /// A bit test whose register selects a bit anywhere around its memory operand.
+    BitString,
+    Push,
+    Pop,
+    Leave,
+    PushFlags,
+    DisableInterrupts,
+    EnableInterrupts,
+    SwapGs,
+    Jump,
+    Branch,
+    /// `LOOP` and `JRCXZ`.
+    CountBranch,
+    Call,
+    IndirectJump,
+    IndirectCall,
+    Return,
+    System,
+}
+
+impl Class {
+    /// Whether the next instruction can run after this one without a return to Rust.
+    pub fn continues(self) -> bool {
+        !matches!(self, Self::Jump | Self::IndirectJump | Self::Return | Self::System)
+    }
+
+    pub fn is_call(self) -> bool {
+        matches!(self, Self::Call | Self::IndirectCall)
+    }
+
+    pub fn is_conditional(self) -> bool {
+        matches!(self, Self::Branch | Self::CountBranch)
+    }
+}
+
+/// The parts of the processor that an instruction needs, which the guest can turn off.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Units {
+    pub x87: bool,
+    pub mmx: bool,
+    pub sse: bool,
+}
+
+pub fn has_memory_operand(instruction: &Instruction) -> bool {
+    instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+}
+
+pub fn registers(instruction: &Instruction) -> impl Iterator<Item = (u32, Register)> {
+    (0..instruction.op_count())
+        .filter(|&operand| instruction.op_kind(operand) == OpKind::Register)
+        .map(|operand| (operand, instruction.op_register(operand)))
+}
+
+/// Gives `XLAT` and the moves with an absolute address the form of an ordinary `MOV`.
+pub fn normalise(instruction: &mut Instruction) {
+    let code = match instruction.code() {
+        Code::Mov_AL_moffs8 => Code::Mov_r8_rm8,
+        Code::Mov_AX_moffs16 => Code::Mov_r16_rm16,
+        Code::Mov_EAX_moffs32 => Code::Mov_r32_rm32,
+        Code::Mov_RAX_moffs64 => Code::Mov_r64_rm64,
+        Code::Mov_moffs8_AL => Code::Mov_rm8_r8,
+        Code::Mov_moffs16_AX => Code::Mov_rm16_r16,
+        Code::Mov_moffs32_EAX => Code::Mov_rm32_r32,
+        Code::Mov_moffs64_RAX => Code::Mov_rm64_r64,
+        Code::Xlat_m8 => {
+            instruction.set_op0_kind(OpKind::Register);
+            instruction.set_op0_register(Register::AL);
+            instruction.set_op1_kind(OpKind::Memory);
+            Code::Mov_r8_rm8
+        }
+        _ => return,
+    };
+    instruction.set_code(code);
+}
+
+/// `privileged` says that the code runs only in ring 0.
+pub fn classify(instruction: &Instruction, privileged: bool) -> Class {
+    use Mnemonic::*;
+    match instruction.code() {
+        Code::Push_r64 | Code::Push_rm64 | Code::Pushq_imm8 | Code::Pushq_imm32 => {
+            return Class::Push;
+        }
+        Code::Pop_r64 => return Class::Pop,
+        Code::Leaveq => return Class::Leave,
+        Code::Pushfq => return Class::PushFlags,
+        Code::Cli if privileged => return Class::DisableInterrupts,
+        Code::Sti if privileged => return Class::EnableInterrupts,
+        Code::Swapgs if privileged => return Class::SwapGs,
+        Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => return Class::Jump,
+        Code::Call_rel32_64 => return Class::Call,
+        Code::Jmp_rm64 => return Class::IndirectJump,
+        Code::Call_rm64 => return Class::IndirectCall,
+        Code::Retnq | Code::Retnq_imm16 => return Class::Return,
+        _ if instruction.is_jcc_short_or_near() => return Class::Branch,
+        _ => {}
+    }
+    let memory = has_memory_operand(instruction);
+    let class = match instruction.mnemonic() {
+        Loop | Loope | Loopne | Jrcxz | Jecxz => return Class::CountBranch,
+        Lea => return Class::Lea,
+        // With one processor, fences order nothing. The rest are hints.
+        Nop | Reservednop | Pause | Lfence | Sfence | Mfence | Endbr32 | Endbr64 | Rdsspd
+        | Rdsspq | Cldemote | Prefetch | Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2
+        | Prefetchw | Prefetchwt1 | Prefetchit0 | Prefetchit1 => return Class::Nop,
+        // These could show the host's pointers, or set bits that only some hosts have.
+        Fnstenv | Fnsave | Fldenv | Frstor | Ldmxcsr => return Class::System,
+        Xchg if memory => Class::Exchange,
+        Bt | Bts | Btr | Btc if memory && instruction.op1_kind() == OpKind::Register => {
+            Class::BitString
+        }
+        Add | Adc | Sub | Sbb | And | Or | Xor | Cmp | Test | Inc | Dec | Neg | Not | Mul
+        | Imul | Div | Idiv | Mov | Movzx | Movsx | Movsxd | Xchg | Xadd | Cmpxchg | Cmpxchg8b
+        | Cmpxchg16b | Bswap | Bt | Bts | Btr | Btc | Bsf | Bsr | Tzcnt | Lzcnt | Popcnt
+        | Crc32 | Rol | Ror | Rcl | Rcr | Shl | Sal | Shr | Sar | Shld | Shrd | Cbw | Cwde
+        | Cdqe | Cwd | Cdq | Cqo | Clc | Stc | Cmc | Lahf | Sahf | Movnti | Seto | Setno | Setb
+        | Setae | Sete | Setne | Setbe | Seta | Sets | Setns | Setp | Setnp | Setl | Setge
+        | Setle | Setg | Cmovo | Cmovno | Cmovb | Cmovae | Cmove | Cmovne | Cmovbe | Cmova
+        | Cmovs | Cmovns | Cmovp | Cmovnp | Cmovl | Cmovge | Cmovle | Cmovg => {
+            Class::Copy(Units::default())
+        }
+        _ => vector_units(instruction).map_or(Class::System, Class::Copy),
+    };
+    let sized = !memory || (1..=16).contains(&instruction.memory_size().size());
+    if sized && has_plain_operands(instruction) { class } else { Class::System }
+}
+
+/// The units of an instruction of the x87, MMX or SSE up to 4.2.
+fn vector_units(instruction: &Instruction) -> Option<Units> {
+    use CpuidFeature::*;
+    let features = instruction.cpuid_features();
+    let offered = |feature: &CpuidFeature| {
+        matches!(
+            feature,
+            FPU | FPU287 | FPU387 | CMOV | MMX | SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2
+        )
+    };
+    if instruction.encoding() != EncodingKind::Legacy || !features.iter().all(offered) {
+        return None;
+    }
+    let mnemonic = instruction.mnemonic();
+    let units = Units {
+        x87: features.iter().any(|feature| matches!(feature, FPU | FPU287 | FPU387)),
+        mmx: registers(instruction).any(|(_, register)| register.is_mm())
+            || matches!(mnemonic, Mnemonic::Emms | Mnemonic::Cvtpi2ps | Mnemonic::Cvtpi2pd),
+        sse: registers(instruction).any(|(_, register)| register.is_xmm())
+            || matches!(mnemonic, Mnemonic::Stmxcsr | Mnemonic::Cvtps2pi | Mnemonic::Cvttps2pi)
+            || matches!(mnemonic, Mnemonic::Cvtpd2pi | Mnemonic::Cvttpd2pi),
+    };
+    (units != Units::default()).then_some(units)
+}
+
+/// Excludes segment, control and debug registers, and memory that `RSI` or `RDI` names implicitly.
+fn has_plain_operands(instruction: &Instruction) -> bool {
+    use OpKind::*;
+    (0..instruction.op_count()).all(|operand| match instruction.op_kind(operand) {
+        Register => {
+            let register = instruction.op_register(operand);
+            register.is_gpr() || register.is_xmm() || register.is_mm() || register.is_st()
+        }
+        Memory | Immediate8 | Immediate16 | Immediate32 | Immediate64 | Immediate8to16
+        | Immediate8to32 | Immediate8to64 | Immediate32to64 => true,
+        _ => false,
+    })
+}
+
+/// Whether a memory operand that is not on a multiple of 16 raises #GP.
+pub fn needs_alignment(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    instruction.memory_size().size() == 16
+        && !matches!(
+            instruction.mnemonic(),
+            Movups
+                | Movupd
+                | Movdqu
+                | Lddqu
+                | Pcmpestri
+                | Pcmpestri64
+                | Pcmpestrm
+                | Pcmpestrm64
+                | Pcmpistri
+                | Pcmpistrm
+        )
+}
+
+/// Whether the instruction uses `RCX` in a way that cannot be renamed.
+pub fn needs_rcx(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    let count = |operand| {
+        instruction.op_kind(operand) == OpKind::Register
+            && instruction.op_register(operand) == Register::CL
+    };
+    match instruction.mnemonic() {
+        Cmpxchg8b | Cmpxchg16b | Pcmpestri | Pcmpestri64 | Pcmpistri => true,
+        Rol | Ror | Rcl | Rcr | Shl | Sal | Shr | Sar => count(1),
+        Shld | Shrd => count(2),
+        _ => false,
+    }
+}

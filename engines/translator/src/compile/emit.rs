@@ -1,0 +1,335 @@
+//! Lays out a region: its entries, its budget checks, each step in turn, and its exits.
+//!
+//! The budget is charged once for each straight run of instructions, and checked at each entry and
+//! at the head of each loop. A site records how far the charge lags behind.
+
+use iced_x86::{Encoder, Mnemonic};
+
+use super::classify::{self, Class, Units};
+use super::groups::Group;
+use super::placement::Swaps;
+use super::site::{Pace, Reason, Site};
+use super::step::Step;
+use super::{Compiler, Entry, Neighbours, Options, Source, Tables};
+use crate::arch::{PAGE, flags};
+use crate::host::asm::{Asm, Mem, Patch, RCX, RSI, RSP};
+use crate::host::context::{field, table};
+use crate::host::gate::Gate;
+
+/// Code that is placed after the region, out of the way.
+pub enum Cold {
+    /// An exit to Rust, which first puts `address` in `RSI`.
+    Exit { from: Patch, site: u32, address: Option<Mem> },
+    /// A branch out of the region that has work to do first.
+    Edge { from: Patch, to: i64, pace: Pace },
+}
+
+/// Where branches to a step arrive: in front of a loop's checks of groups, or behind them.
+#[derive(Clone, Copy, Default)]
+pub struct Label {
+    pub forward: u32,
+    pub backward: u32,
+}
+
+pub struct Emitter<'a> {
+    pub asm: &'a mut Asm,
+    pub encoder: &'a mut Encoder,
+    pub steps: &'a [Step],
+    pub groups: &'a [Group],
+    pub source: &'a Source<'a>,
+    pub neighbours: &'a dyn Neighbours,
+    pub options: Options,
+    pub gate: Gate,
+    tables: &'a mut Tables,
+    entries: &'a mut Vec<(u16, Entry)>,
+
+    /// The region's exchanges, and those in effect at this point of the code.
+    pub region_swaps: Swaps,
+    pub swaps: Swaps,
+    pub cold: Vec<Cold>,
+    pub labels: Vec<Label>,
+    pub forward_branches: Vec<(Patch, usize)>,
+    /// The step that is being emitted.
+    pub current: usize,
+    uncharged: i32,
+    /// The group whose address is still in `RSI`.
+    pub group_in_scratch: Option<usize>,
+    checked_units: Units,
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(
+        compiler: &'a mut Compiler,
+        source: &'a Source<'a>,
+        swaps: Swaps,
+        neighbours: &'a dyn Neighbours,
+        tables: &'a mut Tables,
+    ) -> Self {
+        Self {
+            asm: &mut compiler.asm,
+            encoder: &mut compiler.encoder,
+            steps: &compiler.steps,
+            groups: &compiler.groups,
+            source,
+            neighbours,
+            options: compiler.options,
+            gate: compiler.gate,
+            tables,
+            entries: &mut compiler.entries,
+            region_swaps: swaps,
+            swaps: Swaps::NONE,
+            cold: Vec::with_capacity(32),
+            labels: vec![Label::default(); compiler.steps.len()],
+            forward_branches: Vec::new(),
+            current: 0,
+            uncharged: 0,
+            group_in_scratch: None,
+            checked_units: Units::default(),
+        }
+    }
+
+    pub fn region(mut self) {
+        let steps = self.steps;
+        let needs = self.budget_needs();
+        for (index, step) in steps.iter().enumerate() {
+            self.current = index;
+            self.begin(step, needs[index]);
+            self.step(step);
+            self.uncharged += 1;
+        }
+        if let Some(last) =
+            steps.last().filter(|last| last.class.continues() && !last.class.is_call())
+        {
+            self.charge(0);
+            self.leave(last.end(), self.pace_towards(last.end()));
+        }
+        for (patch, to) in std::mem::take(&mut self.forward_branches) {
+            self.asm.point(patch, self.labels[to].forward);
+        }
+        while let Some(cold) = self.cold.pop() {
+            match cold {
+                Cold::Exit { from, site, address } => {
+                    self.asm.point_here(from);
+                    if let Some(address) = address {
+                        self.asm.lea(RSI, address);
+                    }
+                    self.exit(site);
+                }
+                Cold::Edge { from, to, pace } => {
+                    self.asm.point_here(from);
+                    self.swaps = self.region_swaps;
+                    self.leave(to, pace);
+                }
+            }
+        }
+    }
+
+    fn is_entry(&self, index: usize) -> bool {
+        index == 0 || self.steps[index - 1].class.is_call()
+    }
+
+    /// For each step, the most instructions that can run from it to the next check of the budget.
+    fn budget_needs(&self) -> Vec<i32> {
+        let mut needs = vec![0; self.steps.len()];
+        for (index, step) in self.steps.iter().enumerate().rev() {
+            let next = (step.class.continues() && !step.class.is_call()).then_some(index + 1);
+            let unchecked = |&to: &usize| {
+                to > index && self.steps.get(to).is_some_and(|step| step.loop_end.is_none())
+            };
+            let onward = [next, step.target].into_iter().flatten().filter(unchecked);
+            needs[index] = 1 + onward.map(|to| needs[to]).max().unwrap_or(0);
+        }
+        needs
+    }
+
+    /// Emits what stands in front of a step: an entry, a label, a check of the budget.
+    fn begin(&mut self, step: &Step, need: i32) {
+        let index = self.current;
+        let is_entry = self.is_entry(index);
+        if is_entry || step.is_label || self.source.exact {
+            self.charge(0);
+            self.group_in_scratch = None;
+            self.checked_units = Units::default();
+        }
+        if self.source.exact {
+            let checked = self.asm.position();
+            if is_entry && !self.options.regions {
+                self.check_identity(step.offset);
+            }
+            if is_entry || self.options.regions {
+                self.entries.push((step.offset, Entry { direct: self.asm.position(), checked }));
+            }
+            let spent = self.check_budget(1);
+            self.exit_from(spent, Reason::Spent, 0, None);
+        } else {
+            if is_entry {
+                let checked = self.asm.position();
+                self.check_identity(step.offset);
+                self.entries.push((step.offset, Entry { direct: self.asm.position(), checked }));
+                self.set_swaps(self.region_swaps);
+            }
+            // A step that only a branch reaches follows code that has undone the exchanges.
+            self.swaps = self.region_swaps;
+            self.labels[index].forward = self.asm.position();
+            if step.loop_end.is_some() {
+                self.check_loop_groups();
+            }
+            self.labels[index].backward = self.asm.position();
+            if is_entry || step.loop_end.is_some() {
+                // One to spare, so that an epoch never ends in a region.
+                let short = self.check_budget(need + 1);
+                self.branch_out(short, step.offset.into(), Pace::Exact);
+            }
+        }
+        if let Some(identity) = self.source.next_page {
+            self.asm.load(RSI, self.asm.field(field!(page_base)));
+            self.asm.lea(RSI, Mem::at(RSI, PAGE as i32));
+            let changed = self.guard_page(identity, 0);
+            self.exit_from(changed, Reason::NextPage(identity), self.asm.position(), None);
+        }
+    }
+
+    /// A guard that the guest address in `RSI` is `offset` in the page with this identity.
+    fn guard_page(&mut self, identity: u16, offset: u16) -> Patch {
+        let expected = i32::from(identity) * PAGE as i32 + i32::from(offset);
+        self.asm.page_index(RCX, RSI);
+        self.asm.load(RCX, self.asm.entry(table!(self.source.user, fetch), RCX));
+        self.asm.lea(RCX, Mem::sum(RCX, RSI, self.asm.pass() - expected));
+        self.asm.guard()
+    }
+
+    fn check_identity(&mut self, offset: u16) {
+        let mismatch = self.guard_page(self.source.page, offset);
+        self.asm.point(mismatch, self.gate.mismatch[usize::from(self.source.user)]);
+        self.asm.lea(RSI, Mem::at(RSI, -i32::from(offset)));
+        self.asm.store(self.asm.field(field!(page_base)), RSI);
+    }
+
+    fn check_budget(&mut self, need: i32) -> Patch {
+        let floor = self.asm.field(field!(budget_stack)).displacement;
+        self.asm.lea(RCX, Mem::at(RSP, -floor - need));
+        self.asm.guard_small()
+    }
+
+    /// Charges the budget for the steps before the current one, and for `ahead` more.
+    pub fn charge(&mut self, ahead: i32) {
+        self.charge_and_reserve(ahead, 0);
+    }
+
+    /// The same, and makes up for `bytes` that the host is about to push.
+    pub fn charge_and_reserve(&mut self, ahead: i32, bytes: i32) {
+        self.asm.lea(RSP, Mem::at(RSP, bytes - self.uncharged - ahead));
+        self.uncharged = -ahead;
+    }
+
+    pub fn site(&mut self, reason: Reason, detail: u32, offset: u16) -> u32 {
+        let uncharged = match reason {
+            Reason::Link(_) | Reason::FarLink => 0,
+            _ => self.uncharged as i8,
+        };
+        self.tables.sites.push(Site { reason, detail, offset, uncharged, swaps: self.swaps });
+        self.tables.sites.len() as u32 - 1
+    }
+
+    fn current_site(&mut self, reason: Reason, detail: u32) -> u32 {
+        self.site(reason, detail, self.steps[self.current].offset)
+    }
+
+    fn exit(&mut self, site: u32) {
+        self.asm.constant(RCX, site.into());
+        self.asm.jump_to(self.gate.exit);
+    }
+
+    /// Makes a failed guard return to Rust, in front of the current step.
+    pub fn exit_from(&mut self, from: Patch, reason: Reason, detail: u32, address: Option<Mem>) {
+        let site = self.current_site(reason, detail);
+        self.cold.push(Cold::Exit { from, site, address });
+    }
+
+    /// Says that the next host instruction may raise the current step's exception.
+    pub fn expect_trap(&mut self) {
+        let site = self.current_site(Reason::Trap, 0);
+        self.tables.traps.push((self.asm.position(), site));
+    }
+
+    fn emulation_site(&mut self, step: &Step) -> u32 {
+        self.tables.emulated.push(step.instruction);
+        self.current_site(Reason::Emulate, self.tables.emulated.len() as u32 - 1)
+    }
+
+    fn check_units(&mut self, units: Units) {
+        if (units.x87 || units.mmx) && !self.checked_units.x87 {
+            let parked = self.asm.guard_clear(field!(x87_parked));
+            self.exit_from(parked, Reason::Units(units), self.asm.position(), None);
+            self.checked_units.x87 = true;
+        }
+        if units.sse && self.options.check_sse && !self.checked_units.sse {
+            let disabled = self.asm.guard_clear(field!(sse_disabled));
+            self.exit_from(disabled, Reason::Units(units), self.asm.position(), None);
+            self.checked_units.sse = true;
+        }
+    }
+
+    /// Charges for a comparison and the branch after it in advance, so that the host can fuse them.
+    fn charge_before_comparison(&mut self) {
+        let next = self.steps.get(self.current + 1);
+        if !self.source.exact
+            && next.is_some_and(|next| next.class == Class::Branch && !next.is_label)
+        {
+            self.charge(2);
+        }
+    }
+
+    fn step(&mut self, step: &Step) {
+        match step.class {
+            Class::Copy(units) => {
+                self.charge_before_comparison();
+                self.check_units(units);
+                let may_trap = units != Units::default()
+                    || classify::needs_alignment(&step.instruction)
+                    || matches!(step.instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv);
+                self.copy(step, may_trap);
+            }
+            Class::Nop => {}
+            Class::Lea => self.lea(step),
+            Class::Exchange => self.exchange(step),
+            Class::BitString => self.bit_string(step),
+            Class::Push => self.push(step),
+            Class::Pop => self.pop(step),
+            Class::Leave => self.leave_frame(step),
+            Class::PushFlags => self.push_flags(step),
+            Class::DisableInterrupts => {
+                self.asm.store_constant(4, self.asm.field(field!(interrupt_flag)), 0);
+            }
+            Class::EnableInterrupts => {
+                let from = self.asm.guard_clear(field!(interrupt_waits));
+                let site = self.emulation_site(step);
+                self.cold.push(Cold::Exit { from, site, address: None });
+                self.asm.store_constant(
+                    4,
+                    self.asm.field(field!(interrupt_flag)),
+                    flags::IF as i32,
+                );
+            }
+            Class::SwapGs => {
+                let active = self.asm.field(field!(cpu.gs.base));
+                let spare = self.asm.field(field!(cpu.msrs.kernel_gs_base));
+                self.asm.load(RCX, active);
+                self.asm.load(RSI, spare);
+                self.asm.store(spare, RCX);
+                self.asm.store(active, RSI);
+                self.group_in_scratch = None;
+            }
+            Class::Jump => self.jump(step),
+            Class::Branch | Class::CountBranch => self.branch(step),
+            Class::Call | Class::IndirectCall => self.call(step),
+            Class::IndirectJump => self.indirect_jump(step),
+            Class::Return => self.ret(step),
+            Class::System => {
+                let site = self.emulation_site(step);
+                self.exit(site);
+                self.uncharged = -1;
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Finds the accesses that one TLB check can cover: those near the same value of one register, and
+//! the `RIP`-relative ones to one page. Checks that a loop does not affect move in front of it.
+//!
+//! A group's check has no effect that the guest can see. If it fails, the instructions run in an
+//! exact block, which checks each access by itself.
+
+use super::classify::Class;
+use super::step::{Access, Base, Check, Index, Step};
+use crate::arch::PAGE;
+use crate::host::context::MAX_GROUPS;
+
+/// A wider group would too often lie across the end of a page.
+const MAX_SPAN: i64 = 256;
+/// The registers, then the pages that `RIP`-relative operands name.
+const KEYS: usize = 16 + MAX_PAGES;
+const MAX_PAGES: usize = 4;
+
+/// The bases that must not be grouped: a bit for each register, and [`PAGE_BASES`].
+pub type Bans = u32;
+pub const PAGE_BASES: u8 = 16;
+
+pub struct Group {
+    pub base: Base,
+    /// The bytes that the members use, from the base's value at the check.
+    pub low: i64,
+    pub high: i64,
+    pub writes: bool,
+    pub members: usize,
+    /// The loop in front of which the check stands; otherwise the first member leads.
+    pub before_loop: Option<usize>,
+}
+
+/// For each key: its group, and how far the register has moved since that group's check.
+type Known = [Option<(u8, i32)>; KEYS];
+const NOTHING: Known = [None; KEYS];
+
+struct Finder<'a> {
+    groups: &'a mut Vec<Group>,
+    pages: Vec<i64>,
+    bans: Bans,
+}
+
+pub fn find(steps: &mut [Step], bans: Bans, groups: &mut Vec<Group>) {
+    let mut finder = Finder { groups, pages: Vec::new(), bans };
+    let mut branches: Vec<(usize, Known)> = Vec::new();
+    let mut flowing = Some(NOTHING);
+    for index in 0..steps.len() {
+        let mut known = flowing.unwrap_or(NOTHING);
+        if steps[index].is_label {
+            let arrivals = branches.iter().filter(|(to, _)| *to == index).map(|(_, known)| *known);
+            known = arrivals.chain(flowing).reduce(agreement).unwrap_or(NOTHING);
+        }
+        if steps[index].loop_end.is_some() {
+            finder.enter_loop(steps, index, &mut known);
+        }
+        let step = &mut steps[index];
+        if step.class != Class::BitString {
+            for access in step.accesses.iter_mut().flatten() {
+                finder.place(access, &mut known);
+            }
+        }
+        apply(step, &mut known);
+        if let Some(to) = step.target.filter(|&to| to > index) {
+            branches.push((to, known));
+        }
+        flowing = step.class.continues().then_some(known);
+    }
+
+    for access in steps.iter_mut().flat_map(|step| step.accesses.iter_mut().flatten()) {
+        if let Check::Grouped { group, leads: true, .. } = access.check
+            && groups[group].members == 1
+        {
+            access.check = Check::Own;
+        }
+    }
+}
+
+fn agreement(one: Known, other: Known) -> Known {
+    std::array::from_fn(|key| one[key].filter(|_| one[key] == other[key]))
+}
+
+fn apply(step: &Step, known: &mut Known) {
+    if step.class.is_call() {
+        *known = NOTHING;
+    }
+    let moved = step.adjustment().and_then(|(register, by)| {
+        let (group, delta) = known[register]?;
+        Some((register, (group, delta.checked_add(by.try_into().ok()?)?)))
+    });
+    let mut writes = step.writes;
+    while writes != 0 {
+        known[writes.trailing_zeros() as usize] = None;
+        writes &= writes - 1;
+    }
+    if let Some((register, state)) = moved {
+        known[register] = Some(state);
+    }
+}
+
+impl Finder<'_> {
+    fn key(&mut self, access: &Access) -> Option<usize> {
+        let address = access.address;
+        if address.index != Index::None || address.short || address.segment.is_some() {
+            return None;
+        }
+        match address.base {
+            Base::Register(register) if self.bans >> register & 1 == 0 => Some(register),
+            Base::Page if self.bans >> PAGE_BASES & 1 == 0 => {
+                let page = address.displacement.div_euclid(PAGE as i64);
+                let last = address.displacement + i64::from(access.usage.size) - 1;
+                if last.div_euclid(PAGE as i64) != page {
+                    return None;
+                }
+                if !self.pages.contains(&page) && self.pages.len() < MAX_PAGES {
+                    self.pages.push(page);
+                }
+                Some(16 + self.pages.iter().position(|&known| known == page)?)
+            }
+            _ => None,
+        }
+    }
+
+    fn open(&mut self, access: &Access, before_loop: Option<usize>) -> Option<(u8, i32)> {
+        let low = access.address.displacement;
+        let high = low + i64::from(access.usage.size);
+        let base = access.address.base;
+        (self.groups.len() < MAX_GROUPS).then(|| {
+            self.groups.push(Group { base, low, high, writes: false, members: 0, before_loop });
+            (self.groups.len() as u8 - 1, 0)
+        })
+    }
+
+    fn join(&mut self, access: &mut Access, (group, delta): (u8, i32), leads: bool) -> bool {
+        let offset = access.address.displacement + i64::from(delta);
+        let members = &mut self.groups[usize::from(group)];
+        let low = members.low.min(offset);
+        let high = members.high.max(offset + i64::from(access.usage.size));
+        if high - low > MAX_SPAN && members.base != Base::Page {
+            return false;
+        }
+        (members.low, members.high) = (low, high);
+        members.writes |= access.usage.writes;
+        members.members += 1;
+        access.check = Check::Grouped { group: group.into(), offset, leads };
+        true
+    }
+
+    fn place(&mut self, access: &mut Access, known: &mut Known) {
+        let Some(key) = self.key(access) else { return };
+        if known[key].is_some_and(|state| self.join(access, state, false)) {
+            return;
+        }
+        if let Some(state) = self.open(access, None) {
+            known[key] = Some(state);
+            self.join(access, state, true);
+        }
+    }
+
+    /// Forgets what the loop at `head` may change, and opens groups for what it cannot.
+    fn enter_loop(&mut self, steps: &[Step], head: usize, known: &mut Known) {
+        let (mut end, mut index) = (head, head);
+        while index <= end {
+            end = end.max(steps[index].loop_end.unwrap_or(0));
+            index += 1;
+        }
+        let body = &steps[head..=end];
+        let enters_midway = |step: &Step| step.target.is_some_and(|to| to > head && to <= end);
+        if steps[..head].iter().any(enters_midway) || body.iter().any(|step| step.class.is_call()) {
+            *known = NOTHING;
+            return;
+        }
+        let writes = body.iter().fold(0, |writes, step| writes | u32::from(step.writes));
+        for (key, state) in known.iter_mut().enumerate() {
+            if writes >> key & 1 != 0 {
+                *state = None;
+            }
+        }
+        let steps = body.iter().filter(|step| step.class != Class::BitString);
+        for access in steps.flat_map(|step| step.accesses.iter().flatten()) {
+            if let Some(key) = self.key(access).filter(|&key| writes >> key & 1 == 0)
+                && known[key].is_none()
+            {
+                known[key] = self.open(access, Some(head));
+            }
+        }
+    }
+}

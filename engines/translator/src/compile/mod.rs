@@ -1,0 +1,125 @@
+//! The compiler: from the guest's bytes to host code and its side table.
+//!
+//! The unit is a *region* of one physical page. Its code does not depend on where the page is
+//! mapped, so it serves every process and survives every change to the page tables.
+
+mod access;
+mod branch;
+pub mod classify;
+mod emit;
+pub mod groups;
+mod operands;
+pub mod placement;
+pub mod scan;
+pub mod site;
+mod stack;
+pub mod step;
+
+use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
+
+use self::groups::{Bans, Group};
+use self::placement::Swaps;
+use self::site::Site;
+use self::step::Step;
+use crate::host::asm::Asm;
+use crate::host::gate::Gate;
+
+/// What all code in the cache was compiled for.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Without them there are only exact blocks.
+    pub regions: bool,
+    /// Supervisor code may be running in ring 1 or 2.
+    pub middle_rings: bool,
+    /// SSE may be turned off.
+    pub check_sse: bool,
+    pub count_branches: bool,
+    /// Instructions to stop in front of.
+    pub leave: Option<fn(&Instruction) -> bool>,
+}
+
+/// What to compile.
+pub struct Source<'a> {
+    /// From `start` to the end of the page, and beyond if there is a `next_page`.
+    pub bytes: &'a [u8],
+    pub start: u16,
+    /// The identity of the page, and of the next if the first instruction reaches into it.
+    pub page: u16,
+    pub next_page: Option<u16>,
+    pub user: bool,
+    pub exact: bool,
+}
+
+/// The ways into the code for one guest instruction, as positions in the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    /// For a branch from the same page.
+    pub direct: u32,
+    /// For any other, with the guest address in `RSI`: it checks that this is the right code.
+    pub checked: u32,
+}
+
+/// The side tables of all code in the cache.
+#[derive(Default)]
+pub struct Tables {
+    /// By exit code.
+    pub sites: Vec<Site>,
+    /// The position of each instruction that may raise an exception, in order, with its site.
+    pub traps: Vec<(u32, u32)>,
+    pub emulated: Vec<Instruction>,
+}
+
+/// What the compiler asks the cache about the page and privilege of a [`Source`].
+pub trait Neighbours {
+    fn entry(&self, offset: u16, exact: bool) -> Option<Entry>;
+    fn bans(&self, offsets: std::ops::Range<u16>) -> Bans;
+}
+
+pub struct Compiler {
+    /// After [`Compiler::compile`]: the code, its instructions, and its entries by offset.
+    pub asm: Asm,
+    pub steps: Vec<Step>,
+    pub entries: Vec<(u16, Entry)>,
+    pub options: Options,
+    gate: Gate,
+    groups: Vec<Group>,
+    encoder: Encoder,
+    factory: InstructionInfoFactory,
+}
+
+impl Compiler {
+    pub fn new(asm: Asm, gate: Gate, options: Options) -> Self {
+        Self {
+            asm,
+            steps: Vec::new(),
+            entries: Vec::new(),
+            options,
+            gate,
+            groups: Vec::new(),
+            encoder: Encoder::new(64),
+            factory: InstructionInfoFactory::new(),
+        }
+    }
+
+    /// Compiles `source` to run at `origin`, and adds its sites to `tables`.
+    pub fn compile(
+        &mut self,
+        source: &Source,
+        origin: u32,
+        neighbours: &dyn Neighbours,
+        tables: &mut Tables,
+    ) {
+        let has_entry = |offset| neighbours.entry(offset, false).is_some();
+        scan::scan(source, &self.options, has_entry, &mut self.factory, &mut self.steps);
+        self.groups.clear();
+        let mut swaps = Swaps::NONE;
+        if !source.exact {
+            let end = self.steps.last().map_or(0, Step::end) as u16;
+            groups::find(&mut self.steps, neighbours.bans(source.start..end), &mut self.groups);
+            swaps = Swaps::choose(&self.steps);
+        }
+        self.asm.restart(origin);
+        self.entries.clear();
+        emit::Emitter::new(self, source, swaps, neighbours, tables).region();
+    }
+}

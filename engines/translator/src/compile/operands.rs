@@ -1,0 +1,267 @@
+//! Copies an ordinary instruction, with the host's registers and memory in place of the guest's.
+
+use epoch::cpu;
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
+
+use super::classify;
+use super::emit::Emitter;
+use super::placement::Swaps;
+use super::step::{Address, OPERAND, Registers, Step, number};
+use crate::host::asm::{Mem, Operand, RCX, RSI, Reg};
+use crate::host::context::field;
+use crate::host::gate::{HOMES, register_slot};
+
+/// A host register with a guest register in it, for an instruction that needs a third scratch
+/// register. Such an instruction has no other register operand.
+const BORROWED: Reg = 7;
+
+fn is_high_byte(register: Register) -> bool {
+    (Register::AH..=Register::BH).contains(&register)
+}
+
+/// The part of `host` that corresponds to the guest's operand `like`.
+fn renamed(host: Reg, like: Register) -> Register {
+    let host = u32::from(host);
+    match like.size() {
+        8 => Register::RAX + host,
+        4 => Register::EAX + host,
+        2 => Register::AX + host,
+        _ if is_high_byte(like) => Register::AH + host,
+        _ if host < 4 => Register::AL + host,
+        _ => Register::SPL + (host - 4),
+    }
+}
+
+fn set_memory(instruction: &mut Instruction, operand: Mem) {
+    let full = |register: Reg| Register::RAX + u32::from(register);
+    instruction.set_memory_base(operand.base.map_or(Register::None, full));
+    instruction.set_memory_index(operand.index.map_or(Register::None, |(index, _)| full(index)));
+    instruction.set_memory_index_scale(operand.index.map_or(1, |(_, scale)| scale.into()));
+    instruction.set_memory_displacement64(i64::from(operand.displacement) as u64);
+    instruction.set_memory_displ_size(match operand.displacement {
+        _ if operand.base.is_none() => 8,
+        0 => 0,
+        -128..=127 => 1,
+        _ => 8,
+    });
+}
+
+impl Emitter<'_> {
+    /// Where a guest register is, at this point of the code.
+    pub fn place(&self, register: usize) -> Operand {
+        let mut home = register;
+        for (spilled, partner) in self.swaps.pairs() {
+            if register == spilled || register == partner {
+                home = spilled + partner - register;
+            }
+        }
+        HOMES[home].map_or_else(|| register_slot(self.asm, home).into(), Operand::Reg)
+    }
+
+    /// Makes or undoes the region's exchanges. Changes `RCX`.
+    pub fn set_swaps(&mut self, swaps: Swaps) {
+        if swaps != self.swaps {
+            for (spilled, partner) in self.region_swaps.pairs() {
+                let slot = register_slot(self.asm, spilled);
+                let host = HOMES[partner].expect("a partner's home is a register");
+                self.asm.load(RCX, slot);
+                self.asm.store(slot, host);
+                self.asm.load(host, RCX);
+            }
+            self.swaps = swaps;
+        }
+    }
+
+    /// Notes that a scratch register is about to change.
+    pub fn clobber(&mut self, scratch: Reg) -> Reg {
+        if scratch == RSI {
+            self.group_in_scratch = None;
+        }
+        scratch
+    }
+
+    /// Adds a constant to a guest register. May change `RCX`.
+    pub fn adjust(&mut self, register: usize, by: i32) {
+        let host = self.in_register(register, RCX);
+        self.asm.lea(host, Mem::at(host, by));
+        if host == RCX {
+            self.asm.store(self.place(register), RCX);
+        }
+    }
+
+    pub fn copy(&mut self, step: &Step, may_trap: bool) {
+        let memory = step.accesses[OPERAND].map(|access| self.access(Some(access)));
+        if !self.move_spilled(&step.instruction) {
+            self.rewrite(step, step.instruction, memory, may_trap);
+        }
+    }
+
+    /// Emits a move between registers, one of them in memory, as a single load or store.
+    fn move_spilled(&mut self, instruction: &Instruction) -> bool {
+        let wide = match instruction.code() {
+            Code::Mov_r64_rm64 | Code::Mov_rm64_r64 => true,
+            Code::Mov_r32_rm32 | Code::Mov_rm32_r32 => false,
+            _ => return false,
+        };
+        if classify::has_memory_operand(instruction) {
+            return false;
+        }
+        let [to, from] = [0, 1].map(|operand| self.place(number(instruction.op_register(operand))));
+        match (to, from) {
+            (Operand::Reg(to), Operand::Mem(from)) if wide => self.asm.load(to, from),
+            (Operand::Reg(to), Operand::Mem(from)) => self.asm.load32(to, from),
+            (Operand::Mem(to), Operand::Reg(from)) if wide => self.asm.store(to, from),
+            _ => return false,
+        }
+        true
+    }
+
+    pub fn lea(&mut self, step: &Step) {
+        let address =
+            self.guest_address(Address { segment: None, ..Address::of(&step.instruction) });
+        self.rewrite(step, step.instruction, Some(address), false);
+    }
+
+    pub fn exchange(&mut self, step: &Step) {
+        let register = step.instruction.op1_register();
+        let (store, load, opcode) = match register.size() {
+            1 => (Code::Mov_rm8_r8, Code::Mov_r8_rm8, 0x8a),
+            2 => (Code::Mov_rm16_r16, Code::Mov_r16_rm16, 0x8b),
+            4 => (Code::Mov_rm32_r32, Code::Mov_r32_rm32, 0x8b),
+            _ => (Code::Mov_rm64_r64, Code::Mov_r64_rm64, 0x8b),
+        };
+        let memory = self.access_without_rcx(step.accesses[OPERAND]);
+        let former = self.asm.field(field!(temporary));
+        self.asm.op(register.size(), &[opcode], RCX, memory);
+        self.asm.store(former, RCX);
+
+        let mut instruction = step.instruction;
+        instruction.set_code(store);
+        self.rewrite(step, instruction, Some(memory), false);
+        instruction.set_code(load);
+        instruction.set_op0_kind(OpKind::Register);
+        instruction.set_op0_register(register);
+        instruction.set_op1_kind(OpKind::Memory);
+        self.rewrite(step, instruction, Some(former), false);
+    }
+
+    /// Finds the word that holds the bit, checks that word, and tests the bit within it.
+    pub fn bit_string(&mut self, step: &Step) {
+        let access = step.accesses[OPERAND].expect("a bit string is in memory");
+        let bit = self.place(number(step.instruction.op1_register()));
+        let size = usize::from(access.usage.size);
+        let saved = self.asm.field(field!(temporary));
+        let start = self.guest_address(access.address);
+        self.asm.lea(RSI, start);
+        self.asm.store(saved, RSI);
+        let sign_extend: &[u8] = match size {
+            2 => &[0x0f, 0xbf],
+            4 => &[0x63],
+            _ => &[0x8b],
+        };
+        self.asm.op(8, sign_extend, RCX, bit);
+        self.asm.constant(RSI, (size * 8).ilog2().into());
+        self.asm.sarx(RCX, RCX, RSI);
+        self.asm.load(RSI, saved);
+        let word = Mem { base: Some(RSI), index: Some((RCX, size as u8)), displacement: 0 };
+        let word = self.translate_alone(word, access.usage);
+        let word = self.collapse(word);
+
+        self.asm.load(RCX, bit);
+        self.asm.pext32(
+            RCX,
+            RCX,
+            self.asm.field(field!(bit_masks) + 4 * (size.ilog2() as usize - 1)),
+        );
+        let opcode = match step.instruction.mnemonic() {
+            Mnemonic::Bt => 0xa3,
+            Mnemonic::Bts => 0xab,
+            Mnemonic::Btr => 0xb3,
+            _ => 0xbb,
+        };
+        self.asm.op(size, &[0x0f, opcode], RCX, word);
+    }
+
+    /// Emits `instruction` with `memory` as its memory operand. Guest registers that it cannot use
+    /// where they are pass through scratch registers.
+    fn rewrite(
+        &mut self,
+        step: &Step,
+        mut instruction: Instruction,
+        mut memory: Option<Mem>,
+        may_trap: bool,
+    ) {
+        let original = instruction;
+        let operands = || classify::registers(&original).filter(|(_, register)| register.is_gpr());
+        // An instruction that names a high byte can have no REX prefix.
+        let legacy = operands().any(|(_, register)| is_high_byte(register));
+        let mut moved: Registers = Registers::from(classify::needs_rcx(&original)) << cpu::RCX;
+        let pins_rcx =
+            moved != 0 || legacy && operands().any(|(_, register)| number(register) == cpu::RCX);
+        let mut hosts = [0; 16];
+        for (_, register) in operands() {
+            match self.place(number(register)) {
+                Operand::Reg(host) if !legacy || host < 8 => hosts[number(register)] = host,
+                _ => moved |= 1 << number(register),
+            }
+        }
+        moved |= Registers::from(pins_rcx) << cpu::RCX;
+        if let Some(operand) = &mut memory
+            && (legacy && operand.base.is_some() || moved != 0 && operand.uses(RCX))
+        {
+            *operand = self.collapse(*operand);
+        }
+
+        let moved = || (0..16).filter(move |register| moved >> register & 1 != 0);
+        let mut spare =
+            [(!pins_rcx).then_some(RCX), memory.is_none().then_some(RSI)].into_iter().flatten();
+        let saved = self.asm.field(field!(borrowed));
+        let mut borrowed = false;
+        for register in moved() {
+            let host = if pins_rcx && register == cpu::RCX { Some(RCX) } else { spare.next() };
+            hosts[register] = self.clobber(host.unwrap_or(BORROWED));
+            if host.is_none() {
+                memory = memory.map(|operand| self.collapse(operand));
+                self.asm.store(saved, BORROWED);
+                borrowed = true;
+            }
+            if step.reads >> register & 1 != 0 {
+                self.asm.load(hosts[register], self.place(register));
+            }
+        }
+
+        for (operand, register) in operands() {
+            instruction.set_op_register(operand, renamed(hosts[number(register)], register));
+        }
+        if let Some(operand) = memory {
+            set_memory(&mut instruction, operand);
+        }
+        if may_trap {
+            self.expect_trap();
+        }
+        self.encode(instruction);
+
+        for register in moved().filter(|register| step.writes >> register & 1 != 0) {
+            self.asm.store(self.place(register), hosts[register]);
+        }
+        if borrowed {
+            self.asm.load(BORROWED, saved);
+        }
+    }
+
+    fn encode(&mut self, mut instruction: Instruction) {
+        // There is one processor, so nothing needs a lock; and a stray prefix must not turn the
+        // instruction into another one on a newer host.
+        instruction.set_segment_prefix(Register::None);
+        instruction.set_has_lock_prefix(false);
+        instruction.set_has_repe_prefix(false);
+        instruction.set_has_repne_prefix(false);
+        if let Err(error) = self.encoder.encode(&instruction, 0) {
+            panic!("the allowlist has {:?}, which cannot be encoded: {error}", instruction.code());
+        }
+        let mut buffer = self.encoder.take_buffer();
+        self.asm.bytes(&buffer);
+        buffer.clear();
+        self.encoder.set_buffer(buffer);
+    }
+}

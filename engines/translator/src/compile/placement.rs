@@ -1,0 +1,82 @@
+//! Decides where a region keeps the guest's registers.
+//!
+//! The host has thirteen registers to give, so three of the guest's live in memory. A region that
+//! uses one of those heavily exchanges it, from entry to exit, with one that it hardly uses.
+
+use epoch::cpu::{RAX, RBX, RDX};
+
+use super::classify::Class;
+use super::step::{Address, Base, Check, Index, Step};
+
+/// The guest registers whose home is in memory.
+pub const SPILLED: [usize; 3] = [9, 10, 11];
+
+/// How many more times an instruction in a loop is assumed to run.
+const LOOP_WEIGHT: u32 = 8;
+/// An exchange and its undoing, in uses of a register.
+const SWAP_COST: u32 = 5;
+
+/// For each of [`SPILLED`], the register that it has changed places with: itself if none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Swaps([u8; 3]);
+
+impl Swaps {
+    pub const NONE: Self = Self([SPILLED[0] as u8, SPILLED[1] as u8, SPILLED[2] as u8]);
+
+    /// Each spilled register that has moved, with its partner.
+    pub fn pairs(self) -> impl Iterator<Item = (usize, usize)> {
+        SPILLED
+            .into_iter()
+            .zip(self.0.map(usize::from))
+            .filter(|(spilled, partner)| spilled != partner)
+    }
+
+    pub fn choose(steps: &[Step]) -> Self {
+        let mut uses = [0; 16];
+        let mut cost = SWAP_COST;
+        let mut loop_end = None;
+        for (index, step) in steps.iter().enumerate() {
+            loop_end = loop_end.max(step.loop_end);
+            let weight = if loop_end >= Some(index) { LOOP_WEIGHT } else { 1 };
+            if step.class.is_call() {
+                cost += SWAP_COST * weight;
+            }
+            let checked = step.accesses.iter().flatten().filter_map(|access| {
+                (!matches!(access.check, Check::Grouped { leads: false, .. }))
+                    .then_some(access.address)
+            });
+            let computed = (step.class == Class::Lea).then(|| Address::of(&step.instruction));
+            for address in checked.chain(computed) {
+                if let Base::Register(register) = address.base {
+                    uses[register] += weight;
+                }
+                if let Index::Scaled(register, _) = address.index {
+                    uses[register] += weight;
+                }
+            }
+            for mut set in [step.reads, step.writes] {
+                while set != 0 {
+                    uses[set.trailing_zeros() as usize] += weight;
+                    set &= set - 1;
+                }
+            }
+        }
+
+        let mut swaps = Self::NONE;
+        let mut busiest = [0, 1, 2];
+        busiest.sort_by_key(|&slot| std::cmp::Reverse(uses[SPILLED[slot]]));
+        for slot in busiest {
+            let free = |register: &usize| {
+                ![RAX, RDX, RBX].contains(register)
+                    && !SPILLED.contains(register)
+                    && !swaps.0.contains(&(*register as u8))
+            };
+            if let Some(partner) = (0..16).filter(free).min_by_key(|&register| uses[register])
+                && uses[SPILLED[slot]] > uses[partner] + cost
+            {
+                swaps.0[slot] = partner as u8;
+            }
+        }
+        swaps
+    }
+}

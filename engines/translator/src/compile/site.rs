@@ -1,0 +1,60 @@
+//! The side table of compiled code: what each exit to Rust means, and the guest's state there.
+
+use super::classify::Units;
+use super::placement::Swaps;
+use super::step::Usage;
+
+/// Which kind of code to continue in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// A region, which runs only if the budget covers its longest path.
+    Fast,
+    /// A block that checks the budget before each instruction, and each access by itself.
+    Exact,
+    /// A region if one starts here. The middle of a region is not worth another.
+    Either,
+}
+
+/// What compiled code expects in `RSI` when it resumes after a miss in the TLB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expects {
+    HostAddress,
+    /// The host address less the guest address.
+    Addend,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// A branch to `offset` in this page has no code yet. The detail is its displacement.
+    Link(Pace),
+    /// The same for a branch to the address in `RSI`.
+    FarLink,
+    /// An exact block has spent the budget.
+    Spent,
+    /// The TLB has nothing for the address in `RSI`. The detail is where to resume.
+    Access(Usage, Expects),
+    /// The same for a group of accesses. `base` is its bit in the bans.
+    Group { span: u16, writes: bool, base: u8, expects: Expects },
+    /// The detail is the number of the instruction that Rust must emulate.
+    Emulate,
+    /// A unit is turned off, or the x87 state is parked. The detail is where to resume.
+    Units(Units),
+    /// The instruction goes on in the next page, which must still have this identity.
+    NextPage(u16),
+    /// The next instruction is the last conditional branch of a stretch.
+    LastBranch,
+    /// The copied instruction raised an exception on the host.
+    Trap,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Site {
+    pub reason: Reason,
+    pub detail: u32,
+    /// The guest's instruction, from the start of the page.
+    pub offset: u16,
+    /// The instructions before it that the budget has not been charged for; negative if it has
+    /// been charged in advance.
+    pub uncharged: i8,
+    pub swaps: Swaps,
+}

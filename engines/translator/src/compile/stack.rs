@@ -1,0 +1,86 @@
+//! Emits the instructions that use the guest's stack. None changes a register before its last check.
+
+use epoch::cpu::{RBP, RSP};
+use iced_x86::OpKind;
+
+use super::emit::Emitter;
+use super::step::{OPERAND, STACK, Step, number};
+use crate::arch::flags;
+use crate::host::asm::{Mem, Operand, RCX, RSI};
+use crate::host::context::field;
+
+impl Emitter<'_> {
+    /// Reads the step's memory operand into the context, where it outlasts another access.
+    pub fn stash_operand(&mut self, step: &Step) -> Mem {
+        let stash = self.asm.field(field!(temporary));
+        let operand = self.access(step.accesses[OPERAND]);
+        self.asm.load(RCX, operand);
+        self.asm.store(stash, RCX);
+        stash
+    }
+
+    pub fn push(&mut self, step: &Step) {
+        let value = match step.instruction.op0_kind() {
+            OpKind::Register => Some(self.place(number(step.instruction.op0_register()))),
+            OpKind::Memory => Some(self.stash_operand(step).into()),
+            _ => None,
+        };
+        let top = self.access_without_rcx(step.accesses[STACK]);
+        match value {
+            Some(Operand::Reg(host)) => self.asm.store(top, host),
+            Some(slot) => {
+                self.asm.load(RCX, slot);
+                self.asm.store(top, RCX);
+            }
+            None => self.asm.store_constant(8, top, step.instruction.immediate(0) as i32),
+        }
+        self.adjust(RSP, -8);
+    }
+
+    /// Loads a guest register from memory. May change `RCX`.
+    fn load_register(&mut self, register: usize, from: Mem) {
+        match self.place(register) {
+            Operand::Reg(host) => self.asm.load(host, from),
+            slot => {
+                self.asm.load(RCX, from);
+                self.asm.store(slot, RCX);
+            }
+        }
+    }
+
+    pub fn pop(&mut self, step: &Step) {
+        let register = number(step.instruction.op0_register());
+        let top = self.access(step.accesses[STACK]);
+        self.load_register(register, top);
+        if register != RSP {
+            self.adjust(RSP, 8);
+        }
+    }
+
+    pub fn leave_frame(&mut self, step: &Step) {
+        let top = self.access_without_rcx(step.accesses[STACK]);
+        let frame = self.in_register(RBP, RCX);
+        self.asm.lea(RCX, Mem::at(frame, 8));
+        self.asm.store(self.place(RSP), RCX);
+        self.load_register(RBP, top);
+    }
+
+    pub fn push_flags(&mut self, step: &Step) {
+        // The host's own flags besides the arithmetic ones, in the low 16 bits.
+        const HOST_FLAGS: i32 = (flags::FIXED | flags::IF) as i32;
+        let top = self.access(step.accesses[STACK]);
+        let saved = self.asm.field(field!(temporary));
+        self.clobber(RSI);
+        self.asm.lea(RSI, top);
+        self.asm.store(saved, RSI);
+        self.asm.bytes(&[0x9c, 0x59]); // PUSHFQ; POP RCX
+        self.asm.load16(RCX, RCX);
+        self.asm.load32(RSI, self.asm.field(field!(other_flags)));
+        self.asm.lea(RCX, Mem::sum(RCX, RSI, -HOST_FLAGS));
+        self.asm.load32(RSI, self.asm.field(field!(interrupt_flag)));
+        self.asm.lea(RCX, Mem::sum(RCX, RSI, 0));
+        self.asm.load(RSI, saved);
+        self.asm.store(Mem::at(RSI, 0), RCX);
+        self.adjust(RSP, -8);
+    }
+}

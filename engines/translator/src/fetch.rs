@@ -1,0 +1,91 @@
+//! Finds the compiled code for the guest's next instruction, and compiles it if there is none.
+
+use crate::Translator;
+use crate::arch::{Fault, MAX_INSTRUCTION_BYTES, PAGE, PAGE_OFFSET};
+use crate::compile::site::Pace;
+use crate::compile::{Entry, Source, scan};
+use crate::mmu::{Effects, Intent, tlb};
+
+impl Translator {
+    /// The identity of the page that the guest executes at `address`.
+    #[inline]
+    pub(crate) fn identify(&mut self, address: u64) -> Result<u16, Fault> {
+        match tlb::find_code(&self.context.tables[usize::from(self.is_user())], address) {
+            Some(identity) => Ok(identity),
+            None => self.identify_after_miss(address),
+        }
+    }
+
+    fn identify_after_miss(&mut self, address: u64) -> Result<u16, Fault> {
+        let user = self.is_user();
+        let walk = self.walk(address, Intent::Fetch, user, Effects::All)?;
+        // Nothing runs from a device.
+        let frame =
+            walk.and_then(|walk| self.memory.ram.page_at(walk.physical)).ok_or(Fault::UD)?;
+        let enters = !self.has_breakpoint_in_page(address);
+        let tables = &mut self.context.tables;
+        self.cache.compare_copy(tables, frame, self.memory.page(frame));
+        let identity = self.cache.identify(frame);
+        self.tlb.protect(tables, frame);
+        self.memory.ram.watch(frame);
+        if enters {
+            let entry = self.tlb.enter_code(tables, address, user, identity);
+            self.cache.add_alias(tables, identity, entry);
+        }
+        Ok(identity)
+    }
+
+    /// The code for `RIP`, and the identity of its page.
+    #[inline]
+    pub(crate) fn code_for_rip(&mut self, pace: Pace) -> Result<(u16, Entry), Fault> {
+        let (rip, user) = (self.context.cpu.rip, self.is_user());
+        let identity = self.identify(rip)?;
+        let entry = |exact| self.cache.entry(identity, (rip & PAGE_OFFSET) as u16, user, exact);
+        let known = match pace {
+            Pace::Fast => entry(false),
+            Pace::Exact => entry(true),
+            Pace::Either => entry(false).or_else(|| entry(true)),
+        };
+        match known {
+            Some(entry) => Ok((identity, entry)),
+            None => self.compile(pace != Pace::Fast || !self.cache.compiler.options.regions),
+        }
+    }
+
+    #[inline(never)]
+    fn compile(&mut self, exact: bool) -> Result<(u16, Entry), Fault> {
+        let rip = self.context.cpu.rip;
+        let start = (rip & PAGE_OFFSET) as usize;
+        let following = (rip & !PAGE_OFFSET).wrapping_add(PAGE);
+        let (page, next_page) = loop {
+            self.cache.make_room(&mut self.context.tables);
+            let page = self.identify(rip)?;
+            if !scan::is_cut_off(&self.memory.page(self.cache.frame(page))[start..]) {
+                break (page, None);
+            }
+            let next = self.identify(following)?;
+            // That walk may have set a bit in the first page, if it is a page table too.
+            if self.cache.is_live(page) {
+                break (page, Some(next));
+            }
+        };
+
+        for identity in [page].into_iter().chain(next_page) {
+            self.cache.keep_copy(identity, self.memory.page(self.cache.frame(identity)));
+        }
+        let mut bytes = &self.memory.page(self.cache.frame(page))[start..];
+        let mut joined = [0; MAX_INSTRUCTION_BYTES];
+        if let Some(next) = next_page {
+            let (first, second) = joined.split_at_mut(bytes.len());
+            first.copy_from_slice(bytes);
+            second.copy_from_slice(&self.memory.page(self.cache.frame(next))[..second.len()]);
+            bytes = &joined;
+        }
+        let source =
+            Source { bytes, start: start as u16, page, next_page, user: self.is_user(), exact };
+        let entry = self.cache.compile(&source, self.context.sse_disabled != 0);
+        self.counters.regions += 1;
+        self.counters.compiled += self.cache.compiler.steps.len() as u64;
+        Ok((page, entry))
+    }
+}

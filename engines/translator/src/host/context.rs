@@ -1,0 +1,151 @@
+//! The memory that compiled code shares with Rust: the guest's processor, and the tables that the
+//! code consults. It lies below 2 GiB, so that code reaches it without a base register.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use epoch::{CpuState, EngineError};
+
+use super::mapping::Mapping;
+
+/// Every table is indexed by 16 bits, which `MOVZX` extracts without touching the flags.
+pub const TABLE_ENTRIES: usize = 1 << 16;
+/// The most instructions that compiled code may run before it returns to Rust.
+pub const MAX_SLICE: u64 = 0xffff;
+/// How many groups of accesses a region may have.
+pub const MAX_GROUPS: usize = 64;
+
+/// Room for the frame of a signal handler that interrupts compiled code.
+const SIGNAL_STACK_BYTES: usize = 256 << 10;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+pub type Table = [u64; TABLE_ENTRIES];
+
+/// The tables of one privilege: the supervisor's, or the user's. `mmu::tlb` explains the first four.
+#[repr(C)]
+pub struct Tables {
+    pub read: Table,
+    pub write: Table,
+    pub addend: Table,
+    pub fetch: Table,
+    /// A guess at the code for a guest address, by [`jump_index`]. The code checks the guess.
+    pub jumps: Table,
+    /// A guess at the code that a return continues in, by the low bits of the guest's `RSP`.
+    pub returns: Table,
+}
+
+pub fn jump_index(address: u64) -> usize {
+    usize::from((address >> 16).wrapping_add(address) as u16)
+}
+
+#[repr(C, align(64))]
+pub struct Bounce(pub [u8; 128]);
+
+#[repr(C)]
+pub struct Context {
+    pub tables: [Tables; 2],
+    /// While compiled code runs, the host's `RSP` is the address of `budget_stack` plus the
+    /// instructions that may still run. So it counts, and is always a valid stack pointer too.
+    signal_stack: [u8; SIGNAL_STACK_BYTES],
+    pub budget_stack: [u8; MAX_SLICE as usize + 65],
+
+    /// Stands in for memory that an instruction cannot use in place.
+    pub bounce: Bounce,
+    pub cpu: CpuState,
+    /// The guest address of the page that is running. Compiled code does not depend on it.
+    pub page_base: u64,
+    /// The host address that each group of accesses starts at.
+    pub groups: [u64; MAX_GROUPS],
+    pub temporary: u64,
+    pub borrowed: u64,
+    /// Identifies the last wrong guess at a branch's target, so that the next one goes to Rust.
+    pub last_mismatch: u64,
+    /// The masks of a bit number in an operand of 16, 32 and 64 bits.
+    pub bit_masks: [u32; 3],
+
+    /// The arithmetic flags, as `LAHF` and `SETO AL` leave them in `AX`.
+    pub arithmetic_flags: u32,
+    pub interrupt_flag: u32,
+    pub other_flags: u32,
+    /// Each is zero while compiled code may go ahead without Rust.
+    pub interrupt_waits: u32,
+    pub x87_parked: u32,
+    pub sse_disabled: u32,
+    /// How many more conditional branches may run before the last one of a stretch.
+    pub spare_branches: u32,
+
+    /// The host's `RSP`, `RSI` and `ECX` when compiled code starts or stops.
+    pub budget_pointer: u64,
+    pub scratch: u64,
+    pub exit_code: u32,
+    pub entry: u64,
+    pub host_mxcsr: u32,
+    pub host_stack: u64,
+    pub host_return: u64,
+}
+
+/// The offset of a field of [`Context`].
+macro_rules! field {
+    ($($name:tt)+) => {
+        std::mem::offset_of!($crate::host::context::Context, $($name)+)
+    };
+}
+pub(crate) use field;
+
+/// The offset in [`Context`] of one of a privilege's [`Tables`].
+macro_rules! table {
+    ($user:expr, $name:ident) => {
+        $crate::host::context::field!(tables)
+            + usize::from($user) * size_of::<$crate::host::context::Tables>()
+            + std::mem::offset_of!($crate::host::context::Tables, $name)
+    };
+}
+pub(crate) use table;
+
+/// Owns a [`Context`].
+pub struct SharedContext {
+    context: NonNull<Context>,
+    _mapping: Mapping,
+}
+
+impl SharedContext {
+    pub fn new(cpu: CpuState) -> Result<Self, EngineError> {
+        let mapping = Mapping::low(size_of::<Context>() + HUGE_PAGE_BYTES)?;
+        let start = mapping.start();
+        // SAFETY: the mapping has a huge page to spare for this alignment.
+        let context = unsafe { start.add(start.align_offset(HUGE_PAGE_BYTES)) }.cast();
+        let mut shared = Self { context, _mapping: mapping };
+        shared.cpu = cpu;
+        shared.bit_masks = [15, 31, 63];
+        shared.host_mxcsr = epoch::cpu::Fpu::default().mxcsr;
+        shared.x87_parked = 1;
+        Ok(shared)
+    }
+
+    /// The address of the context, which fits a positive 32-bit displacement.
+    pub fn address(&self) -> i32 {
+        self.context.as_ptr() as usize as i32
+    }
+
+    /// The host's `RSP` when the budget is spent.
+    pub fn budget_floor(&self) -> u64 {
+        self.address() as u64 + field!(budget_stack) as u64
+    }
+}
+
+impl Deref for SharedContext {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        // SAFETY: the memory is ours and aligned, and zeros are a valid `Context`. Compiled code
+        // writes only its integers, and only while we are borrowed mutably.
+        unsafe { self.context.as_ref() }
+    }
+}
+
+impl DerefMut for SharedContext {
+    fn deref_mut(&mut self) -> &mut Context {
+        // SAFETY: as in `deref`.
+        unsafe { self.context.as_mut() }
+    }
+}

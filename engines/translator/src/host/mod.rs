@@ -1,0 +1,36 @@
+//! The host's side: the memory that compiled code lives in, and the ways into and out of it.
+//!
+//! All of the crate's unsafe code is in this module.
+
+pub mod asm;
+pub mod context;
+pub mod fingerprint;
+pub mod gate;
+pub mod mapping;
+pub mod memory;
+pub mod signals;
+pub mod x87;
+
+use epoch::EngineError;
+
+/// Checks that the processor has every instruction that the guest or the compiler may use.
+pub fn check_processor() -> Result<(), EngineError> {
+    let features = [
+        ("SSE4.2", is_x86_feature_detected!("sse4.2")),
+        ("POPCNT", is_x86_feature_detected!("popcnt")),
+        ("CMPXCHG16B", is_x86_feature_detected!("cmpxchg16b")),
+        ("BMI2", is_x86_feature_detected!("bmi2")),
+    ];
+    match features.iter().find(|(_, present)| !present) {
+        None => Ok(()),
+        Some((name, _)) => Err(EngineError::Unavailable(format!(
+            "the translator needs a processor with {name}; use a host from 2015 or later, or let \
+             this virtual machine see its host's processor model"
+        ))),
+    }
+}
+
+/// Whether `LOOP` is a single operation here, as on AMD's processors. On Intel's it is slow.
+pub fn has_fast_loop() -> bool {
+    std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth"
+}

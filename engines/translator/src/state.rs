@@ -1,0 +1,60 @@
+//! Checks a processor state from outside, and installs it.
+
+use epoch::{CpuState, EngineError};
+
+use crate::Translator;
+use crate::arch::{cr0, efer, flags, is_canonical};
+use crate::compile::site::Pace;
+use crate::host::x87::{self, MXCSR_MASK};
+use crate::system::control::{is_valid_cr0, is_valid_cr3, is_valid_cr4, is_valid_efer};
+
+fn validate(state: &CpuState) -> Result<(), EngineError> {
+    let msrs = &state.msrs;
+    let addresses = [
+        state.fs.base,
+        state.gs.base,
+        state.gdt.base,
+        state.idt.base,
+        msrs.kernel_gs_base,
+        msrs.lstar,
+    ];
+    let checks = [
+        (state.rflags & !flags::ALL == flags::FIXED, "RFLAGS has a reserved bit"),
+        (is_valid_cr0(state.cr0), "CR0 is not that of long mode"),
+        (is_valid_cr3(state.cr3), "CR3 is beyond the physical addresses"),
+        (is_valid_cr4(state.cr4), "CR4 lacks PAE, or has a feature that the processor does not"),
+        (is_valid_efer(msrs.efer) && msrs.efer & efer::LMA != 0, "EFER is not that of long mode"),
+        (state.cr8 < 16, "CR8 has a reserved bit"),
+        ((state.dr6 | state.dr7) >> 32 == 0, "DR6 or DR7 has a reserved bit"),
+        (state.fpu.mxcsr & !MXCSR_MASK == 0, "MXCSR has a reserved bit"),
+        (addresses.into_iter().all(is_canonical), "a base address is not canonical"),
+    ];
+    match checks.into_iter().find(|(holds, _)| !holds) {
+        None => Ok(()),
+        Some((_, problem)) => Err(EngineError::InvalidState(problem.into())),
+    }
+}
+
+impl Translator {
+    pub(crate) fn install(&mut self, state: &CpuState) -> Result<(), EngineError> {
+        validate(state)?;
+        self.absorb_outside_writes();
+        self.set_root(state.cr3);
+        let former = &self.context.cpu;
+        let same_paging =
+            (former.cr0 ^ state.cr0) & cr0::WP == 0 && former.msrs.efer == state.msrs.efer;
+        self.context.cpu = state.clone();
+        if !same_paging || self.has_debug_points() {
+            self.flush_tlb();
+        }
+        if matches!(self.cpl(), 1 | 2) {
+            self.cache.allow_middle_rings(&mut self.context.tables);
+        }
+        let fpu = &mut self.context.cpu.fpu;
+        (fpu.fop, fpu.fip, fpu.fdp) = (0, 0, 0);
+        x87::normalise(fpu);
+        self.units_changed();
+        (self.pace, self.needs_step) = (Pace::Either, false);
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! The instructions that Rust runs: those that reach the environment, and the system's own.
+//!
+//! Each either completes or changes no register, except that a repeated string instruction keeps
+//! its progress. One that is not named here is #UD.
+
+pub mod control;
+pub mod debug;
+mod far;
+mod fpu;
+mod interrupt;
+mod operand;
+mod port;
+pub mod segment;
+mod stack;
+mod string;
+
+use epoch::Bus;
+use epoch::cpu::{RAX, RBX, RCX, RDX};
+use iced_x86::{Instruction, Mnemonic};
+
+use crate::Translator;
+use crate::arch::{Fault, cr4, flags, require, vector};
+use crate::mmu::Intent;
+use crate::run::Abort;
+
+/// An instruction that is being emulated.
+pub struct Op<'a> {
+    pub instruction: &'a Instruction,
+    pub bus: &'a mut dyn Bus,
+    /// Where the guest goes next.
+    pub next: u64,
+}
+
+impl Translator {
+    pub(crate) fn emulate(
+        &mut self,
+        instruction: &Instruction,
+        bus: &mut dyn Bus,
+    ) -> Result<(), Abort> {
+        if self.cache.compiler.options.leave.is_some_and(|leave| leave(instruction)) {
+            return Err(Abort::Left);
+        }
+        self.counters.emulated += 1;
+        let next = self.context.cpu.rip.wrapping_add(instruction.len() as u64);
+        let mut op = Op { instruction, bus, next };
+        if instruction.is_string_instruction() {
+            self.string(&mut op)?;
+        } else {
+            self.dispatch(&mut op)?;
+        }
+        self.context.cpu.rip = op.next;
+        self.run.executed += 1;
+        Ok(())
+    }
+
+    fn require_ring_0(&self) -> Result<(), Fault> {
+        require(self.cpl() == 0, Fault::GP)
+    }
+
+    fn has_io_privilege(&self) -> bool {
+        u64::from(self.cpl())
+            <= (self.context.cpu.rflags & flags::IOPL) >> flags::IOPL.trailing_zeros()
+    }
+
+    fn set_flag(&mut self, flag: u64, on: bool) {
+        let rflags = &mut self.context.cpu.rflags;
+        *rflags = *rflags & !flag | if on { flag } else { 0 };
+    }
+
+    fn set_edx_eax(&mut self, value: u64) {
+        let gprs = &mut self.context.cpu.gprs;
+        (gprs[RDX], gprs[RAX]) = (value >> 32, value & 0xffff_ffff);
+    }
+
+    fn dispatch(&mut self, op: &mut Op) -> Result<(), Fault> {
+        use Mnemonic::*;
+        let instruction = op.instruction;
+        match instruction.mnemonic() {
+            Mov => self.move_special(op)?,
+            Push => self.push_instruction(op)?,
+            Pop => self.pop_instruction(op)?,
+            Pushf => self.push_flags(op)?,
+            Popf | Popfq => self.pop_flags(op)?,
+            Enter => self.enter(op)?,
+            Leave => self.leave(op)?,
+
+            Cld | Std => self.set_flag(flags::DF, instruction.mnemonic() == Std),
+            Cli | Sti => {
+                require(self.has_io_privilege(), Fault::GP)?;
+                let enable = instruction.mnemonic() == Sti;
+                self.context.cpu.interrupt_shadow =
+                    enable && self.context.cpu.rflags & flags::IF == 0;
+                self.set_flag(flags::IF, enable);
+            }
+            Hlt => {
+                self.require_ring_0()?;
+                self.context.cpu.halted = true;
+            }
+            Int => self.software_interrupt(op, instruction.immediate8(), true)?,
+            Int3 => self.software_interrupt(op, vector::BP, true)?,
+            Int1 => self.software_interrupt(op, vector::DB, false)?,
+            Iret | Iretd | Iretq => self.interrupt_return(op)?,
+            Retf => self.far_return(op)?,
+            Jmp | Call => self.far_jump(op)?,
+            Syscall => self.syscall(op)?,
+            Sysret | Sysretq => self.sysret(op)?,
+            Swapgs => {
+                self.require_ring_0()?;
+                let cpu = &mut self.context.cpu;
+                std::mem::swap(&mut cpu.gs.base, &mut cpu.msrs.kernel_gs_base);
+            }
+
+            Lgdt | Lidt => self.load_table(op)?,
+            Sgdt | Sidt => self.store_table(op)?,
+            Lldt | Ltr => self.load_system_segment(op)?,
+            Sldt => self.set_operand(op, 0, self.context.cpu.ldt.selector.into())?,
+            Str => self.set_operand(op, 0, self.context.cpu.tr.selector.into())?,
+            Lss | Lfs | Lgs => self.load_far_pointer(op)?,
+            Lar | Lsl | Verr | Verw => self.inspect_segment(op)?,
+            Smsw => self.set_operand(op, 0, self.context.cpu.cr0)?,
+            Lmsw | Clts => self.change_machine_status(op)?,
+            Rdmsr => self.read_msr(op)?,
+            Wrmsr => self.write_msr(op)?,
+            // The TLB is never stale, and there are no caches.
+            Invlpg | Invd | Wbinvd | Wbnoinvd => self.require_ring_0()?,
+            Clflush => _ = self.places(self.address(op), 1, Intent::Read, self.is_user())?,
+            Rdpmc => return Err(Fault::GP),
+            Rdtsc => {
+                require(self.context.cpu.cr4 & cr4::TSD == 0 || self.cpl() == 0, Fault::GP)?;
+                self.set_edx_eax(op.bus.tsc(self.counted()));
+            }
+            Cpuid => {
+                let gprs = &mut self.context.cpu.gprs;
+                let answer = self.model.translated_cpuid(gprs[RAX] as u32, gprs[RCX] as u32);
+                [gprs[RAX], gprs[RBX], gprs[RCX], gprs[RDX]] = answer.map(u64::from);
+            }
+            In | Out => self.port_instruction(op)?,
+
+            Wait => self.wait()?,
+            Ldmxcsr => self.load_mxcsr(op)?,
+            Fxsave | Fxsave64 => self.fxsave(op)?,
+            Fxrstor | Fxrstor64 => self.fxrstor(op)?,
+            Fnstenv | Fnsave => self.store_environment(op)?,
+            Fldenv | Frstor => self.load_environment(op)?,
+            Maskmovq | Maskmovdqu => self.masked_move(op)?,
+            _ => return Err(Fault::UD),
+        }
+        Ok(())
+    }
+}

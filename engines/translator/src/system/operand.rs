@@ -1,0 +1,99 @@
+//! The operands of an emulated instruction.
+
+use iced_x86::{OpKind, Register};
+
+use super::Op;
+use crate::Translator;
+use crate::arch::{Fault, PAGE_OFFSET, low_mask};
+use crate::compile::step::{Address, Base, Index, number};
+use crate::mmu::on_stack;
+
+impl Translator {
+    /// Only `FS` and `GS` have a base in 64-bit mode.
+    pub(super) fn segment_base(&self, segment: Register) -> u64 {
+        match segment {
+            Register::FS => self.context.cpu.fs.base,
+            Register::GS => self.context.cpu.gs.base,
+            _ => 0,
+        }
+    }
+
+    /// The linear address of the memory operand.
+    pub(super) fn address(&self, op: &Op) -> u64 {
+        let (address, cpu) = (Address::of(op.instruction), &self.context.cpu);
+        let base = match address.base {
+            Base::None => 0,
+            Base::Register(register) => cpu.gprs[register],
+            Base::Page => cpu.rip & !PAGE_OFFSET,
+        };
+        let index = match address.index {
+            Index::None => 0,
+            Index::Scaled(register, scale) => cpu.gprs[register].wrapping_mul(scale.into()),
+            Index::Byte => cpu.gprs[0] & 0xff,
+        };
+        let sum = base.wrapping_add(index).wrapping_add(address.displacement as u64);
+        let sum = sum & low_mask(if address.short { 4 } else { 8 });
+        sum.wrapping_add(self.segment_base(op.instruction.segment_prefix()))
+    }
+
+    fn operand_fault(op: &Op, fault: Fault) -> Fault {
+        if op.instruction.memory_segment() == Register::SS { on_stack(fault) } else { fault }
+    }
+
+    pub(super) fn read_memory(&mut self, op: &mut Op, data: &mut [u8]) -> Result<(), Fault> {
+        self.read(self.address(op), data, self.is_user(), op.bus)
+            .map_err(|fault| Self::operand_fault(op, fault))
+    }
+
+    pub(super) fn write_memory(&mut self, op: &mut Op, data: &[u8]) -> Result<(), Fault> {
+        self.write(self.address(op), data, self.is_user(), op.bus)
+            .map_err(|fault| Self::operand_fault(op, fault))
+    }
+
+    /// Writes the low `bytes` of a register as an instruction would: four bytes clear the rest.
+    pub(super) fn set_register(&mut self, number: usize, bytes: usize, value: u64) {
+        let register = &mut self.context.cpu.gprs[number];
+        let kept = if bytes < 4 { *register & !low_mask(bytes) } else { 0 };
+        *register = kept | value & low_mask(bytes);
+    }
+
+    /// An immediate, a general register other than a high byte, or up to 8 bytes of memory.
+    pub(super) fn operand(&mut self, op: &mut Op, operand: u32) -> Result<u64, Fault> {
+        match op.instruction.op_kind(operand) {
+            OpKind::Register => {
+                let register = op.instruction.op_register(operand);
+                Ok(self.context.cpu.gprs[number(register)] & low_mask(register.size()))
+            }
+            OpKind::Memory => {
+                let mut word = [0; 8];
+                self.read_memory(op, &mut word[..op.instruction.memory_size().size()])?;
+                Ok(u64::from_le_bytes(word))
+            }
+            _ => Ok(op.instruction.immediate(operand)),
+        }
+    }
+
+    pub(super) fn set_operand(
+        &mut self,
+        op: &mut Op,
+        operand: u32,
+        value: u64,
+    ) -> Result<(), Fault> {
+        if op.instruction.op_kind(operand) == OpKind::Memory {
+            return self
+                .write_memory(op, &value.to_le_bytes()[..op.instruction.memory_size().size()]);
+        }
+        let register = op.instruction.op_register(operand);
+        self.set_register(number(register), register.size(), value);
+        Ok(())
+    }
+
+    /// A selector and the offset in front of it, from the memory operand.
+    pub(super) fn far_pointer(&mut self, op: &mut Op) -> Result<(u16, u64), Fault> {
+        let offset_bytes = op.instruction.memory_size().size() - 2;
+        let mut bytes = [0; 16];
+        self.read_memory(op, &mut bytes[..offset_bytes + 2])?;
+        let pointer = u128::from_le_bytes(bytes);
+        Ok(((pointer >> (8 * offset_bytes)) as u16, pointer as u64 & low_mask(offset_bytes)))
+    }
+}

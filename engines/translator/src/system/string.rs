@@ -1,0 +1,218 @@
+//! The string instructions. With or without `REP`, each counts as one.
+//!
+//! Forward moves and stores go a page at a time. The pieces depend only on the addresses, so the
+//! accessed and dirty bits, and the progress at a fault, are the same on every replica.
+
+use epoch::cpu::{RAX, RCX, RDI, RDX, RSI};
+use iced_x86::{Mnemonic, OpKind};
+
+use super::Op;
+use crate::Translator;
+use crate::arch::{Fault, flags, low_mask};
+use crate::mmu::{Intent, rest_of_page};
+use crate::run::Abort;
+
+/// After this many pieces one instruction ends the epoch, and goes on in the next.
+const MAX_PIECES: u32 = 1 << 16;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Move,
+    Store,
+    Load,
+    Compare,
+    Scan,
+    In,
+    Out,
+}
+
+struct StringOp {
+    kind: Kind,
+    /// Of an element, and of the registers that count and point.
+    size: usize,
+    width: usize,
+    source_base: u64,
+    user: bool,
+}
+
+/// The arithmetic flags after `left - right` in `size` bytes.
+fn comparison_flags(left: u64, right: u64, size: usize) -> u64 {
+    let result = left.wrapping_sub(right) & low_mask(size);
+    let sign = 1 << (8 * size - 1);
+    [
+        (flags::CF, left < right),
+        (flags::PF, (result as u8).count_ones().is_multiple_of(2)),
+        (flags::AF, (left ^ right ^ result) & 0x10 != 0),
+        (flags::ZF, result == 0),
+        (flags::SF, result & sign != 0),
+        (flags::OF, (left ^ right) & (left ^ result) & sign != 0),
+    ]
+    .into_iter()
+    .fold(0, |all, (flag, set)| if set { all | flag } else { all })
+}
+
+impl Translator {
+    pub(super) fn string(&mut self, op: &mut Op) -> Result<(), Abort> {
+        use Mnemonic::*;
+        let instruction = op.instruction;
+        let kind = match instruction.mnemonic() {
+            Movsb | Movsw | Movsd | Movsq => Kind::Move,
+            Stosb | Stosw | Stosd | Stosq => Kind::Store,
+            Lodsb | Lodsw | Lodsd | Lodsq => Kind::Load,
+            Cmpsb | Cmpsw | Cmpsd | Cmpsq => Kind::Compare,
+            Scasb | Scasw | Scasd | Scasq => Kind::Scan,
+            Insb | Insw | Insd => Kind::In,
+            _ => Kind::Out,
+        };
+        let short = [instruction.op0_kind(), instruction.op1_kind()]
+            .iter()
+            .any(|kind| matches!(kind, OpKind::MemorySegESI | OpKind::MemoryESEDI));
+        let string = StringOp {
+            kind,
+            size: instruction.memory_size().size(),
+            width: if short { 4 } else { 8 },
+            source_base: self.segment_base(instruction.segment_prefix()),
+            user: self.is_user(),
+        };
+        if matches!(kind, Kind::In | Kind::Out) {
+            self.require_port(self.context.cpu.gprs[RDX] as u16, string.size, op.bus)?;
+        }
+        if !instruction.has_rep_prefix() && !instruction.has_repne_prefix() {
+            return Ok(self.element(op, &string)?);
+        }
+
+        // A comparison that faults midway leaves the flags as they were.
+        let before = self.context.cpu.rflags;
+        let stepping = before & flags::TF != 0;
+        let in_bulk = matches!(kind, Kind::Move | Kind::Store)
+            && before & flags::DF == 0
+            && !stepping
+            && !self.has_debug_points();
+        for _ in 0..MAX_PIECES {
+            let count = self.context.cpu.gprs[RCX] & low_mask(string.width);
+            if count == 0 {
+                return Ok(());
+            }
+            let mut done = if in_bulk { self.piece(op, &string, count)? } else { 0 };
+            if done == 0 {
+                self.element(op, &string).inspect_err(|_| self.context.cpu.rflags = before)?;
+                done = 1;
+            }
+            self.context.cpu.gprs[RCX] = count - done;
+            let equal = self.context.cpu.rflags & flags::ZF != 0;
+            let decided = matches!(kind, Kind::Compare | Kind::Scan)
+                && equal == instruction.has_repne_prefix();
+            if done == count || decided {
+                return Ok(());
+            }
+            if stepping {
+                self.note_single_step();
+            }
+            if self.run.debug_trap != 0 {
+                return Err(Fault::debug(self.run.debug_trap).into());
+            }
+        }
+        Err(Abort::Weary)
+    }
+
+    fn pointers(&self, string: &StringOp) -> (u64, u64) {
+        let (gprs, mask) = (&self.context.cpu.gprs, low_mask(string.width));
+        ((gprs[RSI] & mask).wrapping_add(string.source_base), gprs[RDI] & mask)
+    }
+
+    fn move_pointers(&mut self, string: &StringOp, bytes: usize) {
+        let cpu = &mut self.context.cpu;
+        let step =
+            if cpu.rflags & flags::DF == 0 { bytes as u64 } else { (bytes as u64).wrapping_neg() };
+        let moves_source = !matches!(string.kind, Kind::Store | Kind::Scan | Kind::In);
+        let moves_destination = !matches!(string.kind, Kind::Load | Kind::Out);
+        for (register, moves) in [(RSI, moves_source), (RDI, moves_destination)] {
+            if moves {
+                cpu.gprs[register] = cpu.gprs[register].wrapping_add(step) & low_mask(string.width);
+            }
+        }
+    }
+
+    fn element(&mut self, op: &mut Op, string: &StringOp) -> Result<(), Fault> {
+        let &StringOp { kind, size, user, .. } = string;
+        let (source, destination) = self.pointers(string);
+        let port = self.context.cpu.gprs[RDX] as u16;
+        let value = match kind {
+            Kind::Store | Kind::Scan => self.context.cpu.gprs[RAX] & low_mask(size),
+            Kind::In => {
+                // The device gives its data only once, so the write must not fault.
+                self.places(destination, size, Intent::Write, user)?;
+                self.read_port(port, size, op.bus)
+            }
+            _ => self.read_number(source, size, user, op.bus)?,
+        };
+        match kind {
+            Kind::Move | Kind::Store | Kind::In => {
+                self.write(destination, &value.to_le_bytes()[..size], user, op.bus)?
+            }
+            Kind::Load => self.set_register(RAX, size, value),
+            Kind::Out => self.write_port(port, size, value, op.bus),
+            Kind::Compare | Kind::Scan => {
+                let other = self.read_number(destination, size, user, op.bus)?;
+                let rflags = &mut self.context.cpu.rflags;
+                *rflags = *rflags & !flags::ARITHMETIC | comparison_flags(value, other, size);
+            }
+        }
+        self.move_pointers(string, size);
+        Ok(())
+    }
+
+    /// Moves or stores as many whole elements as the pages allow, and returns their number.
+    fn piece(&mut self, op: &mut Op, string: &StringOp, count: u64) -> Result<u64, Fault> {
+        let &StringOp { kind, size, user, .. } = string;
+        let (source, destination) = self.pointers(string);
+        let mut room = rest_of_page(destination);
+        if kind == Kind::Move {
+            room = room
+                .min(rest_of_page(source))
+                .min(rest_of_page(source.wrapping_sub(string.source_base)));
+        }
+        let shift = size.trailing_zeros();
+        let mut bytes = (count.min(room as u64 >> shift) as usize) << shift;
+        if bytes == 0 {
+            return Ok(0);
+        }
+        let from = match kind {
+            Kind::Move => match self.places(source, bytes, Intent::Read, user)?.contiguous() {
+                None => return Ok(0),
+                from => from,
+            },
+            _ => None,
+        };
+        let places = self.places(destination, bytes, Intent::Write, user)?;
+        let Some(to) = places.start_in_ram() else { return Ok(0) };
+        // A move onto its own later bytes repeats them, which a piece must not run into.
+        if let Some(ahead) = from.map(|from| to.wrapping_sub(from)).filter(|&ahead| ahead != 0) {
+            bytes = bytes.min(ahead >> shift << shift);
+        }
+
+        let pattern = self.context.cpu.gprs[RAX].to_le_bytes();
+        let fill = |memory: &mut [u8]| match size {
+            _ if pattern[1..size].iter().all(|&byte| byte == pattern[0]) => memory.fill(pattern[0]),
+            _ => memory
+                .chunks_exact_mut(size)
+                .for_each(|element| element.copy_from_slice(&pattern[..size])),
+        };
+        match (places.contiguous(), from) {
+            (Some(_), Some(from)) => self.memory.all_mut().copy_within(from..from + bytes, to),
+            (Some(_), None) => fill(&mut self.memory.all_mut()[to..][..bytes]),
+            (None, _) => {
+                let mut buffer = vec![0; bytes];
+                match from {
+                    Some(from) => buffer.copy_from_slice(&self.memory.all()[from..][..bytes]),
+                    None => fill(&mut buffer),
+                }
+                self.write_places(&places, &buffer, op.bus);
+            }
+        }
+        if bytes != 0 {
+            self.move_pointers(string, bytes);
+        }
+        Ok(bytes as u64 >> shift)
+    }
+}
