@@ -71,8 +71,8 @@ pub fn payloads(test: &str, file: &[u8]) -> Vec<(&'static str, Vec<u8>)> {
         let mut command = Command::new(tool);
         command.arg("-c").args(flags).stdin(Stdio::piped()).stdout(Stdio::piped());
         let Ok(mut child) = command.spawn() else {
-            writeln!(std::io::stderr(), "SKIPPED: {test} ({tool}): {tool} is not installed")
-                .unwrap();
+            let line = format!("SKIPPED: {test} ({tool}): {tool} is not installed\n");
+            std::io::stderr().write_all(line.as_bytes()).unwrap();
             return None;
         };
         let mut input = child.stdin.take().unwrap();

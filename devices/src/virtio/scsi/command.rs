@@ -64,19 +64,19 @@ impl Sense {
     }
 }
 
-/// What a valid command comes to. Offsets and lengths are in bytes.
+/// What a valid command comes to.
 #[derive(Debug)]
 pub(super) enum Command {
     /// The device answers by itself, with this data.
     Answer(Vec<u8>),
-    Read {
-        offset: u64,
-        length: u32,
-    },
-    Write {
-        offset: u64,
-        length: u32,
-    },
+    Request(Operation),
+}
+
+/// Work for the disk, before any data is captured. Offsets and lengths are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operation {
+    Read { offset: u64, length: u32 },
+    Write { offset: u64, length: u32 },
     Flush,
 }
 
@@ -87,14 +87,14 @@ impl Command {
     pub(super) fn data_in(&self) -> usize {
         match self {
             Self::Answer(data) => data.len(),
-            Self::Read { length, .. } => *length as usize,
-            Self::Write { .. } | Self::Flush => 0,
+            Self::Request(Operation::Read { length, .. }) => *length as usize,
+            Self::Request(_) => 0,
         }
     }
 
     /// Bytes that come from the driver.
     pub(super) fn data_out(&self) -> usize {
-        if let Self::Write { length, .. } = self { *length as usize } else { 0 }
+        if let Self::Request(Operation::Write { length, .. }) = self { *length as usize } else { 0 }
     }
 }
 
@@ -141,7 +141,7 @@ fn decode_for_disk(cdb: &Cdb, disk: &Disk) -> Result<Command, Sense> {
         }
         INQUIRY | SERVICE_ACTION_IN_16 | MAINTENANCE_IN => Err(Sense::INVALID_FIELD),
         SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16 if disk.spec.readonly => Ok(Command::DONE),
-        SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16 => Ok(Command::Flush),
+        SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16 => Ok(Command::Request(Operation::Flush)),
         READ_6 | WRITE_6 => {
             let count = if cdb[4] == 0 { 256 } else { cdb[4].into() };
             transfer(cdb[0], 0, number(&cdb[1..4]) & 0x1f_ffff, count, disk)
@@ -175,8 +175,8 @@ fn transfer(opcode: u8, flags: u8, first: u64, count: u64, disk: &Disk) -> Resul
     let (offset, length) = (first * SECTOR_BYTES, (count * SECTOR_BYTES) as u32);
     Ok(match (count, writes) {
         (0, _) => Command::DONE,
-        (_, true) => Command::Write { offset, length },
-        (_, false) => Command::Read { offset, length },
+        (_, true) => Command::Request(Operation::Write { offset, length }),
+        (_, false) => Command::Request(Operation::Read { offset, length }),
     })
 }
 

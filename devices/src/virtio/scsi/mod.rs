@@ -19,7 +19,7 @@ use virtio_bindings::virtio_scsi::{
 };
 use vm_memory::GuestMemory;
 
-use self::command::{Cdb, Command, MAX_TRANSFER_SECTORS, Sense};
+use self::command::{Cdb, Command, MAX_TRANSFER_SECTORS, Operation, Sense};
 pub use self::state::ScsiState;
 use super::chain::{Chain, MAX_DESCRIPTORS, Malformed};
 use super::device::{Context, Device, field};
@@ -141,9 +141,8 @@ impl Scsi {
         let data_out = waiter.unused as usize;
         let data_in = waiter.reply.len() - self.response_bytes();
         let Some(lun) = lun else {
-            return self
-                .answer(&waiter, Reply::Failed(VIRTIO_SCSI_S_BAD_TARGET), memory)
-                .and(Ok(true));
+            self.answer(&waiter, Reply::Failed(VIRTIO_SCSI_S_BAD_TARGET), memory)?;
+            return Ok(true);
         };
         let command = command::decode(&cdb, lun, &self.units);
         let reply = match &command {
@@ -156,16 +155,16 @@ impl Scsi {
             Ok(command) if !context.requests.admits(self.units[lun].index, command.data_out()) => {
                 return Ok(false);
             }
-            Ok(command) => {
-                let op = match *command {
-                    Command::Read { offset, length } => DiskOp::Read { offset, length },
-                    Command::Write { offset, length } => {
+            Ok(Command::Request(operation)) => {
+                let op = match *operation {
+                    Operation::Read { offset, length } => DiskOp::Read { offset, length },
+                    Operation::Write { offset, length } => {
                         let start = self.request_bytes();
                         let data = chain.readable.read_vec(memory, start, length as usize)?;
                         waiter.unused -= length;
                         DiskOp::Write { offset, data: data.into() }
                     }
-                    _ => DiskOp::Flush,
+                    Operation::Flush => DiskOp::Flush,
                 };
                 context.submit(self.units[lun].index, op, waiter);
                 return Ok(true);
