@@ -68,8 +68,10 @@ impl Engine for Kvm {
     }
 
     fn sync_dirty(&mut self) -> Result<()> {
-        if let Driver::Pmu(pmu) = &mut self.driver {
-            pmu.sync_dirty()?;
+        match &mut self.driver {
+            Driver::Step(stepper) => stepper.sync_dirty()?,
+            Driver::Pmu(pmu) => pmu.sync_dirty()?,
+            Driver::Slice(_) => {}
         }
         self.cpu.memory.sync_dirty()
     }

@@ -7,14 +7,14 @@
 use std::time::Duration;
 
 use epoch::{Bus, Exit, Inexact, Model, Stop};
-use proto::spec::{MAX_EPOCH_LENGTH, Unit};
+use proto::spec::Unit;
 
 use crate::Result;
 use crate::inspect::is_repeated_string;
 use crate::kick::{self, Alarm};
 use crate::perf::{MIN_PERIOD, NEVER, PerfCounter};
 use crate::processor::{Event, Processor};
-use crate::selftest::Findings;
+use crate::selftest::{Findings, MAX_SKID};
 use crate::stretch::{Pause, Stretcher};
 use crate::tsc::{Frozen, Running};
 
@@ -166,11 +166,7 @@ impl Pmu {
                 self.totals.full_epochs += 1;
                 self.totals.full_epochs_by_overflow += u64::from(overflowed);
             }
-            Exit::Inexact(Inexact::Overshoot) => {
-                self.totals.overshoots += 1;
-                let skid = self.margin.saturating_add(run.executed.saturating_sub(budget));
-                self.margin = skid.saturating_add(SLACK).min(MAX_EPOCH_LENGTH) * 2;
-            }
+            Exit::Inexact(Inexact::Overshoot) => self.totals.overshoots += 1,
             Exit::Inexact(Inexact::Watchdog) => self.totals.watchdogs += 1,
             Exit::Inexact(Inexact::CounterLost) => self.totals.counters_lost += 1,
             _ => {}
@@ -223,6 +219,8 @@ impl Pmu {
         let event = self.enter(run)?;
         // Even with the exact count, the guest may have gone on into something that is not counted.
         if run.remaining() == 0 {
+            let skid = (run.executed - run.budget).saturating_add(self.margin + SLACK);
+            self.margin = 2 * skid.min(MAX_SKID);
             run.give_up(Inexact::Overshoot);
         } else if event == Event::ServedInPart || event == Event::Paused && run.in_shadowed_rep() {
             self.run_one(run, None)?;
@@ -235,6 +233,7 @@ impl Pmu {
         let (executed, pause) = self.stretcher.run(run.cpu, run.remaining(), tsc, run.bus)?;
         self.totals.run_by_translator += executed;
         match pause {
+            Pause::ForKvm { .. } if executed == run.remaining() => {}
             Pause::ForKvm { exception } => {
                 // The watchdog has its turn after KVM's part.
                 if executed > 0 {

@@ -44,7 +44,7 @@ const SKID_NOPS: usize = 600;
 const SKID_SAMPLES: u64 = 64;
 const SKID_PERIOD: u64 = 1009;
 /// A counter that runs this far past its overflow is of no use.
-const MAX_SKID: u64 = 100_000;
+pub const MAX_SKID: u64 = 100_000;
 
 /// Ors together the differences between each reading of the TSC and RBX, until the alarm.
 #[rustfmt::skip]

@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use epoch::{Bus, Exit, Inexact, Model, Stop};
 use iced_x86::{Code, Instruction, Mnemonic, Register};
+use proto::spec::Unit;
 
 use crate::inspect::{DIVIDE_ERROR, is_repeated_string};
 use crate::kick::Alarm;
 use crate::processor::{Event, Processor};
 use crate::state::is_canonical;
+use crate::stretch::{Pause, Stretcher};
 use crate::vcpu::{RFLAGS_RF, RFLAGS_TF};
 use crate::{Result, host};
 
@@ -20,7 +22,6 @@ const MAX_EVENTS: u32 = 1024;
 /// How soon we notice a guest that got past the trap flag and the breakpoints.
 const ESCAPE_CHECK: Duration = Duration::from_millis(100);
 const CR4_TSD: u64 = 1 << 2;
-const BREAKPOINT: u8 = 3;
 /// Where an interrupt's frame has RFLAGS, from its RIP.
 const FRAME_RFLAGS: u64 = 16;
 
@@ -36,12 +37,20 @@ pub struct Stepper {
     model: Model,
     /// A software back end ignores both the trap flag and breakpoints in ring 3.
     steps_user_mode: bool,
+    /// Built when the guest first needs it.
+    stretcher: Option<Box<Stretcher>>,
     steps: u64,
 }
 
 impl Stepper {
     pub fn new(model: Model) -> Result<Self> {
-        Ok(Self { alarm: Alarm::new()?, model, steps_user_mode: host::is_hardware(), steps: 0 })
+        Ok(Self {
+            alarm: Alarm::new()?,
+            model,
+            steps_user_mode: host::is_hardware(),
+            stretcher: None,
+            steps: 0,
+        })
     }
 
     pub fn run(&mut self, cpu: &mut Processor, budget: u64, bus: &mut dyn Bus) -> Result<Stop> {
@@ -107,23 +116,44 @@ impl Stepper {
             Mnemonic::Pushf | Mnemonic::Pushfq | Mnemonic::Sti => Stride::To(instruction.next_ip()),
             _ if is_repeated_string(&instruction) => Stride::To(instruction.next_ip()),
             Mnemonic::Syscall => Stride::To(cpu.save()?.msrs.lstar),
-            Mnemonic::Int | Mnemonic::Int3 => {
-                let is_int3 = instruction.code() == Code::Int3;
-                let vector = if is_int3 { BREAKPOINT } else { instruction.immediate8() };
-                cpu.view().handler(vector).map_or(Stride::Trap(None), Stride::To)
-            }
+            _ if needs_translator(&instruction) => match self.translate(cpu, tsc, bus)? {
+                (0, Pause::ForKvm { exception }) => Stride::Trap(exception),
+                (0, _) => return Ok(Outcome::Ended(Exit::TripleFault)),
+                _ => return Ok(Outcome::Retired),
+            },
             Mnemonic::Div | Mnemonic::Idiv => Stride::Trap(Some(DIVIDE_ERROR)),
             _ => Stride::Trap(None),
         };
         let outcome = self.advance(cpu, stride, tsc, bus)?;
         if matches!(outcome, Outcome::Retired) {
             // A debug exit can cost the shadow, so we keep it ourselves.
-            let shadow = loads_ss(&instruction) || instruction.code() == Code::Sti && !was_enabled;
+            let shadow = instruction.code() == Code::Sti && !was_enabled;
             if shadow != cpu.vcpu.in_shadow() {
                 cpu.vcpu.set_events(shadow, None);
             }
         }
         Ok(outcome)
+    }
+
+    fn translate(
+        &mut self,
+        cpu: &mut Processor,
+        tsc: u64,
+        bus: &mut dyn Bus,
+    ) -> Result<(u64, Pause)> {
+        let stretcher = match &mut self.stretcher {
+            Some(stretcher) => stretcher,
+            none => none.insert(Box::new(Stretcher::new(
+                cpu.memory.ram.clone(),
+                self.model,
+                Unit::Instructions,
+            )?)),
+        };
+        stretcher.run(cpu, 1, tsc, bus)
+    }
+
+    pub fn sync_dirty(&mut self) -> Result<()> {
+        self.stretcher.as_deref_mut().map_or(Ok(()), Stretcher::sync_dirty)
     }
 
     fn advance(
@@ -191,8 +221,13 @@ fn iret_stride(cpu: &Processor) -> Stride {
     }
 }
 
-fn loads_ss(instruction: &Instruction) -> bool {
-    instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::SS
+/// Nothing stops a processor right after a load of SS, and a software back end has no INT.
+fn needs_translator(instruction: &Instruction) -> bool {
+    match instruction.mnemonic() {
+        Mnemonic::Mov => instruction.op0_register() == Register::SS,
+        Mnemonic::Int | Mnemonic::Int3 => true,
+        _ => false,
+    }
 }
 
 fn hide_trap_flag_in_frame(cpu: &Processor) {

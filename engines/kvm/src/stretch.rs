@@ -1,8 +1,9 @@
 //! Lends the guest to the translator, which can stop at an exact count.
 
 use epoch::{Bus, Engine, Exit, Model, Ram};
+use iced_x86::{CpuidFeature, Instruction, Mnemonic};
 use proto::spec::Unit;
-use translator::Translator;
+use translator::{StretchEnd, Translator};
 
 use crate::Result;
 use crate::processor::Processor;
@@ -23,8 +24,8 @@ pub struct Stretcher {
 }
 
 impl Stretcher {
-    pub fn new(ram: Ram, model: Model, _unit: Unit) -> Result<Self> {
-        Ok(Self { translator: Translator::new(ram, model)? })
+    pub fn new(ram: Ram, model: Model, unit: Unit) -> Result<Self> {
+        Ok(Self { translator: Translator::for_stretches(ram, model, unit, is_left_to_kvm)? })
     }
 
     pub fn sync_dirty(&mut self) -> Result<()> {
@@ -40,14 +41,33 @@ impl Stretcher {
         bus: &mut dyn Bus,
     ) -> Result<(u64, Pause)> {
         self.translator.load(&cpu.save()?)?;
-        let stretch = self.translator.run(budget, &mut FixedTsc { bus, tsc })?;
+        let stretch = self.translator.run_stretch(budget, &mut FixedTsc { bus, tsc })?;
         cpu.resume_from(&self.translator.save()?)?;
-        let pause = match stretch.exit {
-            Exit::TripleFault => Pause::TripleFault,
-            Exit::Inexact(_) => Pause::ForKvm { exception: None },
-            _ => Pause::Other,
+        let pause = match stretch.end {
+            StretchEnd::Left => Pause::ForKvm { exception: None },
+            StretchEnd::Fault { vector } => Pause::ForKvm { exception: Some(vector) },
+            StretchEnd::Exit(Exit::TripleFault) => Pause::TripleFault,
+            StretchEnd::Exit(_) => Pause::Other,
         };
         Ok((stretch.executed, pause))
+    }
+}
+
+/// The instructions that the translator cannot run exactly as KVM would have.
+fn is_left_to_kvm(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        // Whether KVM intercepts these, and so leaves them uncounted, depends on the host.
+        Cpuid | Rdmsr | Wrmsr | Clts | Lmsw | Smsw | Invd | Wbinvd => true,
+        Insb | Insw | Insd | Outsb | Outsw | Outsd => true,
+        Mov => instruction.op0_register().is_cr() || instruction.op1_register().is_cr(),
+        // The processor's own TLB must hear of it.
+        Invlpg => true,
+        // The processor keeps the address of the last x87 instruction, and its own MXCSR mask.
+        Fxsave | Fxsave64 | Fxrstor | Fxrstor64 => true,
+        _ => instruction.cpuid_features().iter().any(|feature| {
+            matches!(feature, CpuidFeature::FPU | CpuidFeature::FPU287 | CpuidFeature::FPU387)
+        }),
     }
 }
 
