@@ -28,6 +28,8 @@ bootstrap() {
         --setup-hook="sync-in ${here@Q}/linux/initramfs-tools /etc/initramfs-tools" \
         --skip=download/empty --skip=essential/unlink \
         --customize-hook="sync-out /var/cache/apt/archives ${debs@Q}" \
+        --customize-hook="upload ${here@Q}/linux/fix-owners /fix-owners" \
+        --customize-hook='sh "$1/fix-owners" "$1" && rm "$1/fix-owners"' \
         --customize-hook='rm "$1/etc/apt/apt.conf.d/50host-network"' \
         "$SUITE" "$1" "${sources[@]}" 9>&-
 }
@@ -48,10 +50,13 @@ make_full_settings() {
 build_full() {
     local key base
     need mmdebstrap mmdebstrap
+    # Without subordinate user ids there are no user namespaces to install in.
+    ((EUID == 0)) || { command -v newuidmap >/dev/null && grep -qs "^$(id -un):" /etc/subuid; } ||
+        need fakechroot fakechroot
     key=$({
         apt_sources
         printf '%s\n' "${packages[@]}" | sort -u
-        cat "$here/linux/full.sh" "$here"/linux/initramfs-tools/*/*
+        cat "$here"/linux/{full.sh,fix-owners,initramfs-tools/*/*}
     } | sha256sum)
     base=$cache/full-${key:0:16}.tar
     if $update || [[ ! -f $base ]]; then

@@ -102,7 +102,8 @@ void cpu_init_user_mode(void)
     tss.rsp0 = (uintptr_t)trap_stack_top;
     tss.io_map_base = sizeof tss;
     /* The guest lies below 16 MiB, so the base has no higher bits. */
-    gdt[TSS_SELECTOR / 8] = (uint64_t)DESCRIPTOR_TSS << 40 | (uintptr_t)&tss << 16 | (sizeof tss - 1);
+    uint64_t base = (uintptr_t)&tss, limit = sizeof tss - 1;
+    gdt[TSS_SELECTOR / 8] = (uint64_t)DESCRIPTOR_TSS << 40 | base << 16 | limit;
     __asm__ volatile("ltr %w0" : : "r"(TSS_SELECTOR) : "memory");
     idt[VECTOR_SOFTWARE].attributes |= GATE_USER;
 

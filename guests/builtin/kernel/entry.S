@@ -38,7 +38,7 @@ save_and_handle:
     add $16, %rsp
     iretq
 
-/* uint64_t run_in_user_mode(uint64_t choice, uint64_t value, uint64_t (*function)(choice, value)) */
+/* (choice, value, function): calls function(choice, value) in ring 3, and returns its result. */
     .globl run_in_user_mode
 run_in_user_mode:
     mov %rsp, resume_rsp
