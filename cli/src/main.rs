@@ -1,3 +1,62 @@
 //! The `understudy` command.
 
-fn main() {}
+#![deny(unsafe_code)]
+
+mod api;
+mod args;
+mod commands;
+mod demo;
+mod host;
+mod journal;
+mod pair;
+mod replica;
+mod session;
+mod setup;
+
+use std::process::ExitCode;
+
+use args::Command;
+use commands::{control, doctor, tools};
+use vmm::Error;
+
+const EXIT_FAILURE: u8 = 1;
+const EXIT_BAD_INPUT: u8 = 2;
+
+fn main() -> ExitCode {
+    let result = args::parse(std::env::args_os().collect()).and_then(|command| {
+        // One thread: the guest, its devices and the channel never wait for each other's wake-ups.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| Error::Failure(format!("cannot start: {error}")))?;
+        let result = tokio::task::LocalSet::new().block_on(&runtime, execute(command));
+        // A name lookup that hangs must not keep the process alive.
+        runtime.shutdown_background();
+        result
+    });
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    host::complain(&error);
+    ExitCode::from(match error {
+        Error::Input(_) => EXIT_BAD_INPUT,
+        Error::Failure(_) => EXIT_FAILURE,
+    })
+}
+
+async fn execute(command: Command) -> Result<(), Error> {
+    match command {
+        Command::Demo(flags) => demo::run(flags).await,
+        Command::Run(flags) => replica::alone(flags).await,
+        Command::Pair(flags) => pair::run(flags).await,
+        Command::Primary(flags) => replica::primary(flags).await,
+        Command::Backup(flags) => replica::backup(flags).await,
+        Command::Console(flags) => tools::console(flags).await,
+        Command::Status(flags) => control::status(flags).await,
+        Command::Switchover(flags) => control::switchover(flags).await,
+        Command::Stop(flags) => control::stop(flags).await,
+        Command::Snapshot(flags) => control::snapshot(flags).await,
+        Command::Inject(flags) => control::inject(flags).await,
+        Command::Replay(flags) => tools::replay(&flags),
+        Command::Doctor(flags) => doctor::run(flags).await,
+        Command::Keygen { file } => tools::keygen(&file),
+        Command::Completions { shell } => tools::completions(shell),
+        Command::ScratchFolder => host::scratch::keep(),
+    }
+}

@@ -1,0 +1,235 @@
+//! The values of `--disk` and `--net`: options with commas between them, where `,,` is a comma.
+
+use std::path::{Path, PathBuf};
+
+use backends::net::Forward;
+use proto::settings::DiskMode;
+use proto::spec::DiskBus;
+use vmm::config::{DiskConfig, NetPort};
+
+use super::units;
+
+const DISK_OPTIONS: [&str; 4] = ["path", "bus", "mode", "readonly"];
+const NET_OPTIONS: [&str; 4] = ["tap", "user", "forward", "mac"];
+const MULTICAST_BIT: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Net {
+    pub link: Link,
+    pub mac: Option<[u8; 6]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Link {
+    /// Something that exists already.
+    Port(NetPort),
+    /// A user-mode network, which this program must run.
+    User(Vec<Forward>),
+}
+
+/// The candidate that is most like `word`.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let likeness = |candidate: &str| strsim::jaro_winkler(word, candidate);
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+}
+
+pub fn escape(text: &str) -> String {
+    text.replace(',', ",,")
+}
+
+fn split(text: &str) -> Vec<String> {
+    // No argument or path can hold a NUL, so it is free to stand in for the escaped comma.
+    let marked = text.replace(",,", "\0");
+    let parts = marked.split(',').filter(|part| !part.trim().is_empty());
+    parts.map(|part| part.replace('\0', ",")).collect()
+}
+
+fn key_and_value(option: &str) -> (String, Option<&str>) {
+    let (key, value) = option.split_once('=').map_or((option, None), |(k, v)| (k, Some(v)));
+    (key.trim().to_ascii_lowercase(), value)
+}
+
+fn unknown(key: &str, options: [&str; 4]) -> String {
+    if options.contains(&key) {
+        return format!("'{key}' needs a value, as in {key}=...");
+    }
+    format!("'{key}' is no option; the nearest is '{}'", nearest(key, options))
+}
+
+pub fn disk(text: &str) -> Result<DiskConfig, String> {
+    let mut paths = Vec::new();
+    let (mut bus, mut mode, mut readonly) = Default::default();
+    for (index, option) in split(text).iter().enumerate() {
+        let (key, value) = key_and_value(option);
+        let word = value.map(|value| value.trim().to_ascii_lowercase());
+        match (key.as_str(), word.as_deref()) {
+            ("path" | "file", Some(_)) => paths.extend(value.map(PathBuf::from)),
+            ("bus", Some("scsi")) => bus = DiskBus::Scsi,
+            ("bus", Some("blk")) => bus = DiskBus::Blk,
+            ("bus", Some(other)) => return Err(format!("the bus is scsi or blk, not '{other}'")),
+            ("mode", Some("shared")) => mode = DiskMode::Shared,
+            ("mode", Some("mirror")) => mode = DiskMode::Mirror,
+            ("mode", Some(other)) => {
+                return Err(format!("the mode is shared or mirror, not '{other}'"));
+            }
+            ("readonly", Some(word)) => readonly = units::switch(word)?,
+            _ if index == 0 => paths.push(option.into()),
+            ("readonly", None) => readonly = true,
+            _ => return Err(unknown(&key, DISK_OPTIONS)),
+        }
+    }
+    match <[PathBuf; 1]>::try_from(paths) {
+        Ok([path]) if !path.as_os_str().is_empty() => Ok(DiskConfig { path, bus, mode, readonly }),
+        _ => Err("it must name one file, as in root.img or path=root.img".into()),
+    }
+}
+
+pub fn net(text: &str) -> Result<Net, String> {
+    let (mut links, mut forwards, mut mac) = (Vec::new(), Vec::<Forward>::new(), None);
+    for option in split(text) {
+        let (key, value) = key_and_value(&option);
+        match (key.as_str(), value.map(str::trim).filter(|value| !value.is_empty())) {
+            ("user", value) => {
+                if value.map_or(Ok(true), units::switch)? {
+                    links.push(Link::User(Vec::new()));
+                }
+            }
+            ("tap", Some(name)) => links.push(Link::Port(NetPort::Tap(name.into()))),
+            ("socket", Some(path)) => links.push(Link::Port(NetPort::Socket(path.into()))),
+            ("mac", Some(address)) => mac = Some(mac_address(address)?),
+            ("forward", Some(ports)) => {
+                let forward = forward(ports)?;
+                if forwards.iter().any(|other| other.host_port == forward.host_port) {
+                    return Err(format!("host port {} is forwarded twice", forward.host_port));
+                }
+                forwards.push(forward);
+            }
+            _ => return Err(unknown(&key, NET_OPTIONS)),
+        }
+    }
+    match <[Link; 1]>::try_from(links) {
+        Ok([Link::User(_)]) => Ok(Net { link: Link::User(forwards), mac }),
+        Ok([link]) if forwards.is_empty() => Ok(Net { link, mac }),
+        Ok(_) => Err("only a user network forwards ports".into()),
+        Err(_) => Err("it must be either tap=NAME or user".into()),
+    }
+}
+
+fn forward(text: &str) -> Result<Forward, String> {
+    let port = |text: &str| text.trim().parse().ok().filter(|&port| port != 0);
+    text.split_once(':')
+        .and_then(|(host, guest)| {
+            Some(Forward { host_port: port(host)?, guest_port: port(guest)? })
+        })
+        .ok_or_else(|| format!("'{text}' is not HOSTPORT:GUESTPORT, each from 1 to 65535"))
+}
+
+fn mac_address(text: &str) -> Result<[u8; 6], String> {
+    let octets: Option<Vec<u8>> =
+        text.split([':', '-']).map(|octet| u8::from_str_radix(octet, 16).ok()).collect();
+    match octets.and_then(|octets| <[u8; 6]>::try_from(octets).ok()) {
+        Some(mac) if mac[0] & MULTICAST_BIT == 0 && mac != [0; 6] => Ok(mac),
+        _ => Err(format!("'{text}' is no unicast MAC address, such as 52:54:00:12:34:56")),
+    }
+}
+
+fn spell_path(path: &Path) -> String {
+    escape(&path.to_string_lossy())
+}
+
+/// Spells a disk so that [`disk`] reads it back.
+pub fn spell_disk(disk: &DiskConfig) -> String {
+    let DiskConfig { path, bus, mode, readonly } = disk;
+    let options = [
+        (*bus == DiskBus::Blk, ",bus=blk"),
+        (*mode == DiskMode::Mirror, ",mode=mirror"),
+        (*readonly, ",readonly=on"),
+    ];
+    let options: String = options.iter().filter(|(set, _)| *set).map(|(_, text)| *text).collect();
+    format!("path={}{options}", spell_path(path))
+}
+
+/// Spells a network port so that [`net`] reads it back.
+pub fn spell_net(port: &NetPort, mac: Option<[u8; 6]>) -> String {
+    let port = match port {
+        NetPort::Tap(name) => format!("tap={}", escape(name)),
+        NetPort::Socket(path) => format!("socket={}", spell_path(path)),
+    };
+    match mac {
+        Some(mac) => format!("{port},mac={}", mac.map(|octet| format!("{octet:02x}")).join(":")),
+        None => port,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_file_is_a_writable_shared_scsi_disk() {
+        let expected = DiskConfig {
+            path: "a=b.img".into(),
+            bus: DiskBus::Scsi,
+            mode: DiskMode::Shared,
+            readonly: false,
+        };
+        assert_eq!(disk("a=b.img"), Ok(expected));
+    }
+
+    #[test]
+    fn disk_options_come_in_any_order_and_read_back() {
+        let expected = DiskConfig {
+            path: "My, disk.img".into(),
+            bus: DiskBus::Blk,
+            mode: DiskMode::Mirror,
+            readonly: true,
+        };
+        for text in [
+            "My,, disk.img,bus=blk,mode=mirror,readonly=on",
+            "readonly=yes, Mode=MIRROR, bus=blk,path=My,, disk.img",
+            "file=My,, disk.img,readonly,bus=blk,mode=mirror,",
+            &spell_disk(&expected),
+        ] {
+            assert_eq!(disk(text).as_ref(), Ok(&expected), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_wrong_disk_option_names_the_nearest() {
+        assert!(disk("a.img,redonly=on").unwrap_err().contains("nearest is 'readonly'"));
+        for text in ["", "bus=blk", "a.img,bus=ide", "a.img,mode", "a.img,path=b.img", "path="] {
+            assert!(disk(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn networks_parse_and_read_back() {
+        let forwards = vec![
+            Forward { host_port: 2222, guest_port: 22 },
+            Forward { host_port: 8080, guest_port: 80 },
+        ];
+        let user = Net { link: Link::User(forwards), mac: None };
+        assert_eq!(net("user,forward=2222:22,forward=8080:80"), Ok(user));
+        let (port, mac) = (NetPort::Tap("tap0".into()), Some([0x52, 0x54, 0, 0xab, 1, 2]));
+        let tap = Ok(Net { link: Link::Port(port.clone()), mac });
+        assert_eq!(net("tap=tap0,mac=52-54-00-AB-01-02"), tap);
+        assert_eq!(net(&spell_net(&port, mac)), tap);
+    }
+
+    #[test]
+    fn wrong_networks_are_refused() {
+        for text in [
+            "",
+            "tap",
+            "user,tap=t",
+            "tap=t,forward=1:2",
+            "user,forward=80",
+            "user,forward=70000:1",
+            "user,forward=1:2,forward=1:3",
+            "tap=t,mac=01:00:00:00:00:01",
+            "tap=t,mac=52:54",
+        ] {
+            assert!(net(text).is_err(), "{text}");
+        }
+    }
+}

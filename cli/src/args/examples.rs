@@ -1,0 +1,96 @@
+//! The prose of `--help`. A test parses each example.
+
+pub const ABOUT: &str =
+    "Runs one virtual machine on two hosts. When the first host dies, the second carries on.";
+
+pub const PROGRAM: &str = "\
+Examples:
+  understudy demo
+  understudy pair --kernel vmlinuz --initramfs initrd.img --memory 512M --disk root.img
+
+The guest's console is standard input and output; messages go to standard error.
+On a terminal, Ctrl-C goes to the guest and Ctrl-A x quits.
+Exit status: 0 after the guest powers off, 2 for bad usage or input, 1 for other failures.";
+
+pub const DEMO: &str = "\
+Examples:
+  understudy demo
+  understudy demo --protocol original --epoch 4K
+  understudy demo --engine kvm --counter step";
+
+pub const RUN: &str = "\
+Examples:
+  understudy run --workload write --rounds 1000
+  understudy run --kernel vmlinuz --initramfs initrd.img --disk root.img
+  understudy run --config vm.toml --record boot.rec";
+
+pub const PAIR: &str = "\
+Examples:
+  understudy pair --workload write --rounds 10000 --events ev.jsonl
+  understudy pair --kernel vmlinuz --initramfs initrd.img --memory 512M --disk root.img \\
+      --net user,forward=2222:22 --api-socket vm.sock
+  understudy pair --config vm.toml --backups 2";
+
+pub const PRIMARY: &str = "\
+Examples:
+  understudy primary --listen 127.0.0.1:7700 --workload cpu --rounds 10M
+  understudy primary --listen 10.0.0.1:7700 --key vm.key --arbiter etcd://10.0.0.3:2379 \\
+      --kernel vmlinuz --initramfs initrd.img --disk root.img,mode=mirror --net tap=tap0";
+
+pub const BACKUP: &str = "\
+Examples:
+  understudy backup --primary 127.0.0.1:7700
+  understudy backup --primary 10.0.0.1:7700 --listen 10.0.0.2:7700 --key vm.key";
+
+pub const CONSOLE: &str = "\
+Examples:
+  understudy console 10.0.0.1:7700 10.0.0.2:7700 --key vm.key
+
+On a terminal, Ctrl-A x detaches and leaves the machine running.";
+
+pub const STATUS: &str = "\
+Examples:
+  understudy status --api-socket vm.sock
+  understudy status --config vm.toml --json --watch";
+
+pub const SWITCHOVER: &str = "\
+Examples:
+  understudy switchover --api-socket vm.sock";
+
+pub const STOP: &str = "\
+Examples:
+  understudy stop --api-socket vm.sock
+  understudy stop --api-socket vm.sock --stop-timeout 2m";
+
+pub const SNAPSHOT: &str = "\
+Examples:
+  understudy snapshot vm.snap --stop --api-socket vm.sock
+  understudy run --restore vm.snap --disk root.img";
+
+pub const INJECT: &str = "\
+Examples:
+  understudy inject --api-socket vm.sock --replica backup register rbx 3
+  understudy inject --api-socket vm.sock memory 0x2000000 0
+
+The machine must have been started with --allow-faults.";
+
+pub const REPLAY: &str = "\
+Examples:
+  understudy run --workload write --record write.rec
+  understudy replay write.rec";
+
+pub const DOCTOR: &str = "\
+Examples:
+  understudy doctor
+  understudy doctor --json";
+
+pub const KEYGEN: &str = "\
+Examples:
+  understudy keygen vm.key
+
+Copy the file to each host, and give it to every command as --key.";
+
+pub const COMPLETIONS: &str = "\
+Examples:
+  understudy completions bash > ~/.local/share/bash-completion/completions/understudy
+  understudy completions fish > ~/.config/fish/completions/understudy.fish";

@@ -1,0 +1,218 @@
+//! The groups of flags that several commands share.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueHint};
+use guests::Workload;
+use proto::settings::{Mode, Protocol};
+use vmm::config::{CounterChoice, DiskConfig, EngineChoice};
+
+use super::devices::{self, Net};
+use super::units;
+
+/// A setting that is one of a few words.
+pub trait Word: Copy + PartialEq + Send + Sync + 'static {
+    const WORDS: &[(&str, Self)];
+
+    fn word(self) -> &'static str {
+        let entry = Self::WORDS.iter().find(|(_, value)| *value == self);
+        entry.expect("every value has a word").0
+    }
+
+    fn parser() -> impl TypedValueParser<Value = Self> {
+        PossibleValuesParser::new(Self::WORDS.iter().map(|(word, _)| *word)).map(|given| {
+            let entry = Self::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(&given));
+            entry.expect("clap passes only the possible values").1
+        })
+    }
+}
+
+impl Word for EngineChoice {
+    const WORDS: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("kvm", Self::Kvm), ("translator", Self::Translator)];
+}
+
+impl Word for CounterChoice {
+    const WORDS: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("pmu", Self::Pmu), ("step", Self::Step)];
+}
+
+impl Word for Protocol {
+    const WORDS: &[(&str, Self)] = &[("revised", Self::Revised), ("original", Self::Original)];
+}
+
+impl Word for Mode {
+    const WORDS: &[(&str, Self)] =
+        &[("lockstep", Self::Lockstep), ("hybrid", Self::Hybrid), ("checkpoint", Self::Checkpoint)];
+}
+
+impl Word for Workload {
+    const WORDS: &[(&str, Self)] = &[
+        ("cpu", Self::Cpu),
+        ("read", Self::Read),
+        ("write", Self::Write),
+        ("landing", Self::Landing),
+    ];
+}
+
+/// Spells `--name=value`, which holds together whatever the value begins with.
+pub fn flag(name: &str, value: impl AsRef<std::ffi::OsStr>) -> OsString {
+    let mut flag = OsString::from(format!("--{name}="));
+    flag.push(value);
+    flag
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Guest")]
+pub struct LaunchFlags {
+    /// A bzImage or an ELF kernel [default: the built-in guest]
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+    /// The kernel's initial RAM file system
+    #[arg(long, visible_alias = "initrd", value_name = "FILE")]
+    pub initramfs: Option<PathBuf>,
+    /// The kernel's command line; the monitor adds what its devices need
+    #[arg(long, visible_alias = "append", value_name = "TEXT", allow_hyphen_values = true)]
+    pub cmdline: Option<String>,
+    /// From 64M to 16G [default: 512M; 64M for the built-in guest]
+    #[arg(long, short, value_name = "SIZE", value_parser = units::memory)]
+    pub memory: Option<u64>,
+    /// Start from a snapshot instead of booting
+    #[arg(long, value_name = "SNAPSHOT")]
+    pub restore: Option<PathBuf>,
+    /// What the built-in guest does [default: cpu]
+    #[arg(long, value_parser = Workload::parser(), ignore_case = true)]
+    pub workload: Option<Workload>,
+    /// How many rounds of its workload the built-in guest runs [default: 200]
+    #[arg(long, value_name = "N", value_parser = units::count)]
+    pub rounds: Option<u64>,
+    /// Varies the built-in guest's work [default: 1]
+    #[arg(long, value_name = "N", value_parser = units::count)]
+    pub seed: Option<u64>,
+    #[command(flatten)]
+    pub execution: ExecutionFlags,
+    /// Hold each output until the backups have reproduced it, and repair one that differs
+    #[arg(long, help_heading = "Execution")]
+    pub verified: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Execution")]
+pub struct ExecutionFlags {
+    /// What runs the guest
+    #[arg(long, default_value = "auto", value_parser = EngineChoice::parser(), ignore_case = true)]
+    pub engine: EngineChoice,
+    /// How KVM counts instructions
+    #[arg(long, default_value = "auto", value_parser = CounterChoice::parser(), ignore_case = true)]
+    pub counter: CounterChoice,
+    /// Instructions in an epoch; K is 1024 [default: what suits the engine]
+    #[arg(long, value_name = "N", value_parser = units::epoch_length)]
+    pub epoch: Option<u64>,
+    /// Whether only outputs wait for the backup, or the guest does at every boundary
+    #[arg(long, default_value = "revised", value_parser = Protocol::parser(), ignore_case = true)]
+    pub protocol: Protocol,
+    /// Whether backups run every epoch, store checkpoints and the log, or store checkpoints
+    #[arg(long, default_value = "lockstep", value_parser = Mode::parser(), ignore_case = true)]
+    pub mode: Mode,
+}
+
+impl ExecutionFlags {
+    /// The same choices, for a child process.
+    pub fn spell(&self) -> Vec<OsString> {
+        let Self { engine, counter, epoch, protocol, mode } = self;
+        let mut flags = vec![
+            flag("engine", engine.word()),
+            flag("counter", counter.word()),
+            flag("protocol", protocol.word()),
+            flag("mode", mode.word()),
+        ];
+        flags.extend(epoch.map(|length| flag("epoch", length.to_string())));
+        flags
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Devices")]
+pub struct HostFlags {
+    /// A raw disk: FILE[,bus=scsi|blk][,mode=shared|mirror][,readonly=on]. Repeatable
+    #[arg(long, value_name = "DISK", value_parser = devices::disk, value_hint = ValueHint::FilePath)]
+    pub disk: Vec<DiskConfig>,
+    /// A network card: tap=NAME[,mac=MAC] or user[,forward=HOSTPORT:GUESTPORT]... Repeatable
+    #[arg(long, value_name = "NET", value_parser = devices::net)]
+    pub net: Vec<Net>,
+    /// Keep the starting state and every input in a file, for `understudy replay`
+    #[arg(long, value_name = "FILE", help_heading = "Operation")]
+    pub record: Option<PathBuf>,
+    /// Add this to every disk request
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, help_heading = "Testing")]
+    pub disk_delay: Option<Duration>,
+    /// Add this to every message between replicas
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, help_heading = "Testing")]
+    pub link_delay: Option<Duration>,
+    /// Act as if the host's disk cache died with this process
+    #[arg(long, help_heading = "Testing")]
+    pub volatile_cache: bool,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Protection")]
+pub struct ClusterFlags {
+    /// The key from `understudy keygen`. Without one, only loopback addresses are allowed
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// What decides who is live: a folder that every host reaches, or etcd://HOST:PORT,...
+    #[arg(long, value_name = "DIR|URL", value_hint = ValueHint::DirPath)]
+    pub arbiter: Option<String>,
+    /// Tells machines apart in one arbiter [default: default]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// A shell command that cuts the old primary off from shared disks before a takeover
+    #[arg(long, value_name = "COMMAND")]
+    pub fence: Option<String>,
+    /// Silence after which another replica is suspected [default: 500ms]
+    #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Protection")]
+pub struct ListenFlags {
+    /// Accept backups and consoles at HOST:PORT; port 0 takes a free one
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// The address that other hosts dial, if it is not the one of --listen
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Operation")]
+pub struct SessionFlags {
+    /// Read settings from a TOML file whose keys are these flags' names; flags win
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Append events to a file, one JSON object a line
+    #[arg(long, value_name = "FILE")]
+    pub events: Option<PathBuf>,
+    /// Serve status, switchover, stop and snapshot on a Unix socket
+    #[arg(long, value_name = "PATH")]
+    pub api_socket: Option<PathBuf>,
+    /// Serve Prometheus metrics at http://ADDR/metrics
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
+    /// Keep the guest's console off standard input and output
+    #[arg(long)]
+    pub no_console: bool,
+    /// How long the guest gets to obey its power button [default: 10s; 0 for the built-in guest]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub stop_timeout: Option<Duration>,
+    /// Accept `understudy inject`
+    #[arg(long, help_heading = "Testing")]
+    pub allow_faults: bool,
+    /// Die with this parent process, and send it events as JSON on standard error
+    #[arg(long, value_name = "PID", hide = true)]
+    pub supervisor: Option<u32>,
+}

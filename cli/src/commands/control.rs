@@ -1,0 +1,205 @@
+//! The API socket's clients: `status`, `switchover`, `stop`, `snapshot` and `inject`.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use proto::spec::Unit;
+use serde_json::Value;
+use vmm::{Error, Fault, Standing, Status};
+
+use crate::api::{Injection, Request, Snapshot, client};
+use crate::args::flags::Word;
+use crate::args::units::{self, spell_bytes};
+use crate::host::{complain, print};
+use crate::journal::plural;
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// Longer than a pair waits for a takeover.
+const STATUS_PATIENCE: Duration = Duration::from_secs(15);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(Args)]
+pub struct Target {
+    /// The socket that the machine was started with
+    #[arg(long, value_name = "PATH", global = true)]
+    api_socket: Option<PathBuf>,
+    /// Take the socket from the machine's configuration file
+    #[arg(long, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct StatusFlags {
+    #[command(flatten)]
+    target: Target,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Print it again every second, until the machine is gone
+    #[arg(long)]
+    watch: bool,
+}
+
+#[derive(Args)]
+pub struct StopFlags {
+    #[command(flatten)]
+    target: Target,
+    /// How long the guest gets to obey its power button [default: the machine's own setting]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    stop_timeout: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct SnapshotFlags {
+    /// The file to write
+    file: PathBuf,
+    /// End the machine at the snapshot. Otherwise its writable disks are copied beside the file
+    #[arg(long)]
+    stop: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
+pub struct InjectFlags {
+    #[command(flatten)]
+    target: Target,
+    /// Which of a pair's replicas: primary, backup or a process id [default: primary]
+    #[arg(long, global = true)]
+    replica: Option<String>,
+    #[command(subcommand)]
+    damage: Damage,
+}
+
+#[derive(Subcommand)]
+enum Damage {
+    /// Flip a bit of rax to r15, rip, or xmm0 to xmm15
+    Register { name: String, bit: u8 },
+    /// Flip a bit of the byte at a guest physical address
+    Memory {
+        #[arg(value_parser = units::count)]
+        address: u64,
+        bit: u8,
+    },
+    /// Flip a bit in memory that the guest has written; PICK chooses which
+    UsedMemory { pick: u64 },
+    /// Flip a bit in the code that the guest is about to run; PICK chooses which
+    Code { pick: u64 },
+    /// Move the replica's clock forward
+    Tsc {
+        #[arg(value_parser = units::duration)]
+        duration: Duration,
+    },
+}
+
+impl Target {
+    fn socket(&self) -> Result<&Path, Error> {
+        let missing = "which machine? Add the --api-socket PATH that it was started with";
+        self.api_socket.as_deref().ok_or_else(|| Error::Input(missing.into()))
+    }
+
+    async fn call(&self, request: Request) -> Result<Value, Error> {
+        Ok(client::call(self.socket()?, &request).await?)
+    }
+}
+
+pub async fn status(flags: StatusFlags) -> Result<(), Error> {
+    let ask = async || {
+        let answer =
+            tokio::time::timeout(STATUS_PATIENCE, flags.target.call(Request::Status)).await;
+        let silent = "the machine does not answer; check that its process is not stopped";
+        answer.unwrap_or_else(|_| Err(Error::Failure(silent.into())))
+    };
+    let mut answer = ask().await?;
+    loop {
+        let text = match (flags.json, flags.watch, std::io::stdout().is_terminal()) {
+            (true, ..) => answer.to_string(),
+            (false, false, _) => describe(&client::decode_status(answer)?),
+            (false, true, true) => {
+                CLEAR_SCREEN.to_owned() + &describe(&client::decode_status(answer)?)
+            }
+            (false, true, false) => describe(&client::decode_status(answer)?) + "\n",
+        };
+        if !print(text)? || !flags.watch {
+            return Ok(());
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        answer = match ask().await {
+            Ok(answer) => answer,
+            // A machine that ends in good order takes its socket away.
+            Err(_) if !flags.target.socket()?.exists() => return Ok(()),
+            Err(error) => return Err(error),
+        };
+    }
+}
+
+fn describe(status: &Status) -> String {
+    let role = match status.role {
+        Standing::Primary => "primary",
+        Standing::Backup => "backup",
+        Standing::Joining => "joining",
+        Standing::TakingOver => "taking over",
+    };
+    let protection = match (status.protected, status.role) {
+        (false, _) => "unprotected".into(),
+        (true, Standing::Primary) => {
+            format!("protected by {}", plural(status.backups as u64, "backup"))
+        }
+        (true, _) => "protected".into(),
+    };
+    let epoch = match &status.unit {
+        unit if unit == Unit::Uncounted.name() => status.epoch.to_string(),
+        unit => format!("{}, of up to {} {unit}", status.epoch, status.epoch_length),
+    };
+    let mut rows = vec![
+        ("role", format!("{role}, process {}", status.pid)),
+        ("protection", protection),
+        ("mode", format!("{}, {} protocol", status.mode.word(), status.protocol.word())),
+        ("engine", status.engine.clone()),
+        ("epoch", epoch),
+        ("lag", format!("{:.1} ms", status.lag_ms)),
+        ("log rate", format!("{}/s", spell_bytes(status.log_bytes_per_second as u64))),
+        ("takeovers", status.takeovers.to_string()),
+    ];
+    rows.extend(status.failing.iter().map(|failure| ("failing", failure.clone())));
+    rows.iter().map(|(name, value)| format!("{name:12}{value}")).collect::<Vec<_>>().join("\n")
+}
+
+pub async fn switchover(target: Target) -> Result<(), Error> {
+    target.call(Request::Switchover).await?;
+    complain("a backup has become the primary");
+    Ok(())
+}
+
+pub async fn stop(flags: StopFlags) -> Result<(), Error> {
+    flags.target.call(Request::Stop(flags.stop_timeout)).await?;
+    complain("the machine has ended");
+    Ok(())
+}
+
+pub async fn snapshot(flags: SnapshotFlags) -> Result<(), Error> {
+    let name = flags.file.display();
+    // The machine has a working folder of its own.
+    let path = std::path::absolute(&flags.file)
+        .map_err(|error| Error::Input(format!("cannot write '{name}': {error}")))?;
+    let answer = flags.target.call(Request::Snapshot(Snapshot { path, stop: flags.stop })).await?;
+    let disks = answer["disks"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    complain(match disks.collect::<Vec<_>>().join(", ") {
+        disks if disks.is_empty() => format!("saved {name}"),
+        disks => format!("saved {name}, with its disks as {disks}"),
+    });
+    Ok(())
+}
+
+pub async fn inject(flags: InjectFlags) -> Result<(), Error> {
+    let fault = match flags.damage {
+        Damage::Register { name, bit } => Fault::Register { name: name.to_lowercase(), bit },
+        Damage::Memory { address, bit } => Fault::Memory { address, bit },
+        Damage::UsedMemory { pick } => Fault::UsedMemory { pick },
+        Damage::Code { pick } => Fault::Code { pick },
+        Damage::Tsc { duration } => Fault::Tsc { nanos: duration.as_nanos() as u64 },
+    };
+    flags.target.call(Request::Inject(Injection { fault, replica: flags.replica })).await.map(drop)
+}

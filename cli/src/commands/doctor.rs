@@ -1,0 +1,114 @@
+//! `doctor`: what this host can do, and how to fix what it cannot.
+
+use std::fs::{self, File};
+use std::process::Stdio;
+use std::time::Duration;
+
+use clap::Args;
+use kvm::Check;
+use serde_json::json;
+use vmm::Error;
+
+use crate::host::child::{Child, Report};
+use crate::host::print;
+use crate::host::scratch::Scratch;
+
+const TRIAL: [&str; 4] = ["run", "--engine=translator", "--workload=landing", "--rounds=10"];
+const TRIAL_PATIENCE: Duration = Duration::from_secs(30);
+const CAP_NET_ADMIN: u64 = 1 << 12;
+
+#[derive(Args)]
+pub struct Flags {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(flags: Flags) -> Result<(), Error> {
+    let translator = translator().await;
+    let mut kvm = kvm::probe();
+    let usable = translator.ok || kvm.available;
+    let advice = match (translator.ok, kvm.hardware, kvm.unit) {
+        (_, true, Some(_)) => "Every engine and mode can run here.",
+        (true, true, None) => "Use the translator, or KVM with --mode checkpoint.",
+        (true, false, _) => "Use the translator, which needs neither KVM nor a PMU.",
+        (false, ..) => "The translator is this host's only engine for Linux, and it fails.",
+    };
+    let mut checks = vec![translator];
+    checks.append(&mut kvm.checks);
+    checks.extend([temporary_folder(), tap()]);
+
+    if flags.json {
+        let mut kvm = json!(kvm);
+        kvm.as_object_mut().map(|facts| facts.remove("checks"));
+        print(json!({ "usable": usable, "advice": advice, "checks": checks, "kvm": kvm }))?;
+    } else {
+        print(format_args!("{}\n{advice}", checks.iter().map(describe).collect::<String>()))?;
+    }
+    if usable { Ok(()) } else { Err(Error::Failure("no engine works on this host".into())) }
+}
+
+fn describe(check: &Check) -> String {
+    let verdict = if check.ok { "ok" } else { "no" };
+    let fix = check.fix.iter().map(|fix| format!("{:22}fix: {fix}\n", ""));
+    format!("{verdict:4}{:18}{}\n{}", check.name, check.detail, fix.collect::<String>())
+}
+
+fn check(name: &'static str, result: Result<String, String>, fix: &str) -> Check {
+    let fix = result.is_err().then(|| fix.into());
+    Check { name, ok: result.is_ok(), detail: result.unwrap_or_else(|cause| cause), fix }
+}
+
+/// The surest test is to run a guest, in a process that is free to crash.
+async fn translator() -> Check {
+    let trial = async {
+        let (reports, mut inbox) = tokio::sync::mpsc::unbounded_channel();
+        let mut child = Child::spawn(&TRIAL.map(Into::into), Stdio::piped(), &reports)?;
+        let mut console = String::new();
+        let mut stdout = child.stdout.take().expect("it is piped");
+        // Output that cannot be read holds no report, which is refused below.
+        let _ = tokio::io::AsyncReadExt::read_to_string(&mut stdout, &mut console).await;
+        while let Some((_, report)) = inbox.recv().await {
+            if let Report::Gone(ending) = report {
+                ending.result?;
+                break;
+            }
+        }
+        match guests::Report::parse(&console) {
+            Some(report) if report.ok => Ok("runs the built-in guest".to_owned()),
+            _ => Err(Error::Failure("the built-in guest failed its own checks".into())),
+        }
+    };
+    let result = match tokio::time::timeout(TRIAL_PATIENCE, trial).await {
+        Ok(result) => result.map_err(|error| error.to_string()),
+        Err(_) => Err("the built-in guest did not finish".into()),
+    };
+    check(
+        "Translator",
+        result,
+        "use an x86-64 host with BMI2 that lets a process map executable memory",
+    )
+}
+
+fn temporary_folder() -> Check {
+    let result = Scratch::default().path("").map_err(|error| error.to_string());
+    let result =
+        result.map(|path| format!("{} is writable", path.parent().unwrap_or(&path).display()));
+    check("Temporary folder", result, "point TMPDIR at a folder of yours; `pair` needs one")
+}
+
+fn tap() -> Check {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let capabilities = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let capabilities = capabilities.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
+    let result = match File::options().read(true).write(true).open("/dev/net/tun") {
+        Ok(_) if capabilities.unwrap_or(0) & CAP_NET_ADMIN != 0 => {
+            Ok("any tap can be opened".into())
+        }
+        Ok(_) => {
+            Ok("a tap made by `sudo ip tuntap add NAME mode tap user $USER` can be opened".into())
+        }
+        Err(error) => Err(format!("cannot open /dev/net/tun: {error}")),
+    };
+    check("Tap", result, "run `sudo modprobe tun` and make that file mode 0666, or use --net user")
+}

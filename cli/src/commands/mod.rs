@@ -1,0 +1,5 @@
+//! The commands that run no machine of their own.
+
+pub mod control;
+pub mod doctor;
+pub mod tools;

@@ -1,0 +1,76 @@
+//! The small commands: `console`, `replay`, `keygen` and `completions`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{Args, CommandFactory};
+use vmm::Error;
+
+use crate::args::{Program, units};
+use crate::host::console::Console;
+use crate::host::signals::Signals;
+use crate::host::{complain, print};
+
+#[derive(Args)]
+pub struct ConsoleFlags {
+    /// Where replicas listen, as HOST:PORT. Those that answer tell of the others
+    #[arg(value_name = "ADDR", required = true, value_delimiter = ',')]
+    addresses: Vec<String>,
+    /// The machine's key
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Give up once no replica has answered for this long
+    #[arg(long, value_name = "DURATION", default_value = "10s")]
+    #[arg(value_parser = units::positive_duration)]
+    patience: Duration,
+    /// Take the key from the machine's configuration file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ReplayFlags {
+    /// A file that --record made
+    file: PathBuf,
+}
+
+pub async fn console(flags: ConsoleFlags) -> Result<(), Error> {
+    let mut signals = Signals::catch()?;
+    let (console, pipes) = Console::open()?;
+    if console.attach()? {
+        complain("this terminal is the guest's console; Ctrl-A x detaches");
+    }
+    let (_sender, addresses) = tokio::sync::watch::channel(flags.addresses);
+    let result = tokio::select! {
+        result = vmm::follow_console(addresses, flags.key.as_deref(), pipes, flags.patience) => result,
+        () = console.quit() => return Ok(()),
+        () = signals.next() => return Ok(()),
+    };
+    tokio::select! {
+        () = console.close() => {}
+        () = signals.next() => {}
+    }
+    result
+}
+
+pub fn replay(flags: &ReplayFlags) -> Result<(), Error> {
+    let replayed = vmm::replay(&flags.file, &mut std::io::stdout())?;
+    let (epochs, instructions, digest) = (replayed.epochs, replayed.instructions, replayed.digest);
+    let extent = if replayed.complete { "" } else { "; the recording stops short there" };
+    complain(format_args!(
+        "replayed to epoch {epochs}, instruction {instructions} and digest {digest}, as recorded{extent}"
+    ));
+    Ok(())
+}
+
+pub fn keygen(file: &Path) -> Result<(), Error> {
+    transport::Key::generate_file(file).map_err(|error| Error::Input(error.to_string()))?;
+    complain(format_args!("wrote {}; copy it to each host, and keep it secret", file.display()));
+    Ok(())
+}
+
+pub fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Program::command(), "understudy", &mut script);
+    print(String::from_utf8_lossy(&script).trim_end()).map(drop)
+}

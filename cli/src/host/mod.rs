@@ -1,0 +1,33 @@
+//! This process's dealings with its host: standard streams, signals, children and folders.
+
+pub mod child;
+pub mod console;
+pub mod network;
+pub mod scratch;
+pub mod signals;
+pub mod sink;
+mod terminal;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use vmm::Error;
+
+/// Begins each of our own lines on standard error.
+pub const PREFIX: &str = "understudy: ";
+
+/// Writes one line to standard error. It may block, so a running replica uses its journal instead.
+pub fn complain(message: impl Display) {
+    let line = format!("{PREFIX}{}\n", message.to_string().replace(['\r', '\n'], " "));
+    // There is nowhere left to report a failure to.
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// Writes a command's result to standard output. Returns whether anyone still reads it.
+pub fn print(text: impl Display) -> Result<bool, Error> {
+    match writeln!(io::stdout(), "{text}") {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Error::Failure(format!("cannot write to standard output: {error}"))),
+    }
+}

@@ -1,0 +1,43 @@
+//! Asks replicas how they stand, to find those that will never report by themselves: one that
+//! hangs, and one that waits to join a primary that is dead.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use tokio::task::JoinSet;
+use vmm::Standing;
+
+use crate::api::{Failure, client};
+
+#[derive(Default)]
+pub struct Probes {
+    asked: HashSet<u32>,
+    answers: JoinSet<(u32, Option<Standing>)>,
+}
+
+impl Probes {
+    /// Does nothing if the replica has yet to answer the last question.
+    pub fn ask(&mut self, pid: u32, socket: PathBuf, patience: Duration) {
+        if self.asked.insert(pid) {
+            self.answers.spawn_local(async move {
+                match tokio::time::timeout(patience, client::status(&socket)).await {
+                    Ok(Ok(status)) => (pid, Some(status.role)),
+                    // A backup has no status until it has a machine.
+                    Ok(Err(Failure { code: StatusCode::CONFLICT, .. })) => {
+                        (pid, Some(Standing::Joining))
+                    }
+                    _ => (pid, None),
+                }
+            });
+        }
+    }
+
+    /// A replica, and how it stands if it said. `None` if no question is open.
+    pub async fn answer(&mut self) -> Option<(u32, Option<Standing>)> {
+        let (pid, standing) = self.answers.join_next().await?.ok()?;
+        self.asked.remove(&pid);
+        Some((pid, standing))
+    }
+}

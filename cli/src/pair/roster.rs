@@ -1,0 +1,151 @@
+//! What the supervisor publishes about its replicas, and the API that forwards by it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+use vmm::{Error, Standing};
+
+use crate::api::{Failure, Injection, Request, Service, client};
+
+/// How long a request waits for a takeover to finish.
+const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, PartialEq, Serialize)]
+pub struct Entry {
+    pub pid: u32,
+    pub role: Standing,
+    /// Known once the replica listens, by when its API socket does too.
+    pub address: Option<String>,
+    #[serde(skip)]
+    pub socket: PathBuf,
+}
+
+/// The supervisor's ends. Dropping them tells the API that the machine has ended.
+pub struct Publisher {
+    roster: watch::Sender<Vec<Entry>>,
+    addresses: watch::Sender<Vec<String>>,
+    /// The time that the latest `stop` allows the guest.
+    pub stops: watch::Receiver<Duration>,
+}
+
+pub struct Forwarder {
+    roster: watch::Receiver<Vec<Entry>>,
+    stops: watch::Sender<Duration>,
+}
+
+/// The last of the three is the list of addresses for the console.
+pub fn new() -> (Publisher, Forwarder, watch::Receiver<Vec<String>>) {
+    let (roster, roster_view) = watch::channel(Vec::new());
+    let (addresses, addresses_view) = watch::channel(Vec::new());
+    let (stops, stops_view) = watch::channel(Duration::ZERO);
+    let publisher = Publisher { roster, addresses, stops: stops_view };
+    (publisher, Forwarder { roster: roster_view, stops }, addresses_view)
+}
+
+impl Publisher {
+    pub fn publish(&self, mut entries: Vec<Entry>) {
+        if *self.roster.borrow() == entries {
+            return;
+        }
+        self.roster.send_replace(entries.clone());
+        entries.sort_by_key(|entry| entry.role != Standing::Primary);
+        self.addresses.send_replace(entries.into_iter().filter_map(|e| e.address).collect());
+    }
+
+    /// The primary's comes first.
+    pub fn addresses(&self) -> Vec<String> {
+        self.addresses.borrow().clone()
+    }
+}
+
+impl Service for Forwarder {
+    async fn call(&self, request: Request) -> Result<Value, Failure> {
+        match request {
+            Request::Status => {
+                let (_, mut status) = self.ask_primary(&request).await?;
+                if let Some(status) = status.as_object_mut() {
+                    status.insert("replicas".into(), json!(*self.roster.borrow()));
+                }
+                Ok(status)
+            }
+            // The supervisor sees it through, even across a takeover.
+            Request::Stop(grace) => {
+                self.stops.send_replace(grace.unwrap_or_default());
+                self.stops.closed().await;
+                Ok(json!({}))
+            }
+            Request::Switchover => {
+                let (old, answer) = self.ask_primary(&request).await?;
+                // The caller's next request must find the new primary.
+                self.primary(Some(old), Instant::now() + TAKEOVER_PATIENCE).await?;
+                Ok(answer)
+            }
+            Request::Inject(Injection { fault, replica: Some(name) }) => {
+                let request = Request::Inject(Injection { fault, replica: None });
+                client::call(&self.named(&name)?, &request).await
+            }
+            Request::Inject(_) | Request::Snapshot(_) => Ok(self.ask_primary(&request).await?.1),
+        }
+    }
+}
+
+impl Forwarder {
+    /// Returns the process that answered, and its answer.
+    async fn ask_primary(&self, request: &Request) -> Result<(u32, Value), Failure> {
+        let deadline = Instant::now() + TAKEOVER_PATIENCE;
+        let mut dead = None;
+        loop {
+            let primary = self.primary(dead, deadline).await?;
+            // Only a status is safe to repeat where it may have arrived. It is also worth cutting
+            // short: a primary that hangs is replaced without ever answering.
+            let repeatable = *request == Request::Status;
+            let result = tokio::select! {
+                result = client::call(&primary.socket, request) => result,
+                Ok(_) = self.primary(Some(primary.pid), deadline), if repeatable => continue,
+            };
+            match result {
+                Err(failure) if repeatable || failure.is_unreachable() => dead = Some(primary.pid),
+                result => return Ok((primary.pid, result?)),
+            }
+        }
+    }
+
+    /// Waits for a primary other than `except`.
+    async fn primary(&self, except: Option<u32>, deadline: Instant) -> Result<Entry, Failure> {
+        let wanted = |entry: &&Entry| {
+            entry.role == Standing::Primary && entry.address.is_some() && Some(entry.pid) != except
+        };
+        let mut roster = self.roster.clone();
+        loop {
+            if let Some(entry) = roster.borrow_and_update().iter().find(wanted) {
+                return Ok(entry.clone());
+            }
+            let cause = match timeout_at(deadline, roster.changed()).await {
+                Ok(Ok(())) => continue,
+                Ok(Err(_)) => "the machine has ended",
+                Err(_) => "no replica is the primary now; see the pair's messages, and ask again",
+            };
+            return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, cause));
+        }
+    }
+
+    fn named(&self, name: &str) -> Result<PathBuf, Error> {
+        let matches = |entry: &&Entry| match name {
+            "primary" => entry.role == Standing::Primary,
+            "backup" => entry.role == Standing::Backup,
+            pid => pid.parse() == Ok(entry.pid),
+        };
+        self.roster.borrow().iter().find(matches).map(|entry| entry.socket.clone()).ok_or_else(
+            || {
+                Error::Input(format!(
+                    "no replica is '{name}' now; name primary, backup or a process id"
+                ))
+            },
+        )
+    }
+}

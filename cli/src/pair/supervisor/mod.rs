@@ -1,0 +1,255 @@
+//! Keeps a pair's replicas running: starts them, replaces them and stops them.
+//!
+//! The supervisor has no say in who is live: the replicas settle that with the arbiter.
+
+mod reports;
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use proto::cluster::MAX_MEMBERS;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use vmm::{Error, Event, EventKind, Standing};
+
+use super::backoff::Backoff;
+use super::plan::{Invocation, Plan};
+use super::probe::Probes;
+use super::roster::{Entry, Publisher};
+use crate::api::{Request, client};
+use crate::host::child::{Child, Report, Reports};
+use crate::session::Session;
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// A backup that has said nothing for this long, beyond the machine's timeout, hangs.
+const HANG_PATIENCE: Duration = Duration::from_secs(10);
+/// A joiner may yet learn that its dead primary had made it a member, or find a new primary.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(2);
+/// For a backup's last figures, once the primary has ended the machine.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
+
+struct Replica {
+    child: Child,
+    entry: Entry,
+    seat: usize,
+    born: Instant,
+    last_heard: Instant,
+    /// Its `exit` event.
+    exit: Option<Event>,
+    /// It was the primary, and another has taken its place.
+    deposed: bool,
+    /// Why we killed it.
+    verdict: Option<&'static str>,
+}
+
+/// A replica that saw the machine end.
+struct Witness {
+    pid: u32,
+    seat: usize,
+    exit: Event,
+    result: Result<(), Error>,
+    primary: bool,
+}
+
+pub struct Supervisor<'a> {
+    plan: Plan,
+    backups: usize,
+    respawn: bool,
+    publisher: Publisher,
+    session: &'a mut Session,
+    reports: Reports,
+    inbox: mpsc::UnboundedReceiver<(u32, Report)>,
+    probes: Probes,
+    backoff: Backoff,
+    replicas: Vec<Replica>,
+    backups_started: usize,
+    /// How many backups the primary last said that it has.
+    protectors: usize,
+    /// The guest may have run, so the machine is worth saving.
+    begun: bool,
+    epoch: u64,
+    primary_lost_at: Option<Instant>,
+    /// The time that the guest is allowed, once the user has asked for a stop.
+    stopping: Option<Duration>,
+    witnesses: Vec<Witness>,
+    /// Why the machine could not start, or why its last primary failed.
+    failure: Option<Error>,
+    /// No more replicas will be started, and those that remain have been killed.
+    abandoned: bool,
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(
+        plan: Plan,
+        backups: usize,
+        respawn: bool,
+        publisher: Publisher,
+        session: &'a mut Session,
+    ) -> Self {
+        let (reports, inbox) = mpsc::unbounded_channel();
+        Self {
+            plan,
+            backups,
+            respawn,
+            publisher,
+            session,
+            reports,
+            inbox,
+            probes: Probes::default(),
+            backoff: Backoff::new(),
+            replicas: Vec::new(),
+            backups_started: 0,
+            protectors: 0,
+            begun: false,
+            epoch: 0,
+            primary_lost_at: None,
+            stopping: None,
+            witnesses: Vec::new(),
+            failure: None,
+            abandoned: false,
+        }
+    }
+
+    /// Returns when every replica is gone.
+    pub async fn run(mut self) -> Result<(), Error> {
+        self.start_primary(0)?;
+        let mut ticks = interval(PROBE_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while !self.replicas.is_empty() {
+            self.publisher.publish(self.replicas.iter().map(|r| r.entry.clone()).collect());
+            let (wants_backup, troubled) = (self.wants_backup(), self.is_troubled());
+            tokio::select! {
+                biased;
+                Some((pid, report)) = self.inbox.recv() => match report {
+                    Report::Event(event) => self.heard(pid, event),
+                    Report::Gone(ending) => self.gone(pid, ending),
+                },
+                interruption = self.session.interruption() => match interruption {
+                    Ok(grace) => self.stop(grace),
+                    Err(error) => self.abandon(Some(error)),
+                },
+                Ok(()) = self.publisher.stops.changed() => {
+                    let grace = *self.publisher.stops.borrow();
+                    self.stop(grace);
+                }
+                () = sleep_until(self.backoff.until()), if wants_backup => self.start_backup(),
+                Some((pid, standing)) = self.probes.answer() => self.probed(pid, standing),
+                _ = ticks.tick(), if troubled => self.probe(),
+            }
+        }
+        self.conclude()
+    }
+
+    fn primary(&self) -> Option<&Replica> {
+        self.replicas.iter().find(|replica| replica.entry.role == Standing::Primary)
+    }
+
+    fn find(&mut self, pid: u32) -> Option<&mut Replica> {
+        self.replicas.iter_mut().find(|replica| replica.entry.pid == pid)
+    }
+
+    fn is_troubled(&self) -> bool {
+        self.primary().is_none() || self.protectors < self.backups
+    }
+
+    fn wants_backup(&self) -> bool {
+        let winding_down = self.abandoned || self.stopping.is_some() || !self.witnesses.is_empty();
+        self.primary().is_some_and(|p| p.entry.address.is_some() && p.exit.is_none())
+            && !winding_down
+            && self.replicas.len() <= self.backups
+            && (self.respawn || self.backups_started < self.backups)
+    }
+
+    fn start(&mut self, invocation: Invocation, seat: usize, role: Standing) -> Result<(), Error> {
+        let child = Child::spawn(&invocation.arguments, Stdio::null(), &self.reports)?;
+        let now = Instant::now();
+        self.replicas.push(Replica {
+            entry: Entry { pid: child.pid, role, address: None, socket: invocation.socket },
+            child,
+            seat,
+            born: now,
+            last_heard: now,
+            exit: None,
+            deposed: false,
+            verdict: None,
+        });
+        Ok(())
+    }
+
+    fn start_primary(&mut self, seat: usize) -> Result<(), Error> {
+        let invocation = self.plan.primary(seat);
+        self.primary_lost_at = None;
+        self.start(invocation, seat, Standing::Primary)
+    }
+
+    fn start_backup(&mut self) {
+        let is_free = |seat: &usize| self.replicas.iter().all(|replica| replica.seat != *seat);
+        let seat = (0..MAX_MEMBERS).find(is_free).expect("there are fewer replicas than seats");
+        let invocation = self.plan.backup(seat, &self.publisher.addresses());
+        match self.start(invocation, seat, Standing::Joining) {
+            Ok(()) => self.backups_started += 1,
+            Err(error) if self.begun => {
+                self.notice(format!("no new backup yet: {error}"));
+                self.backoff.failed();
+            }
+            Err(error) => self.abandon(Some(error)),
+        }
+    }
+
+    fn notice(&mut self, message: String) {
+        self.session.journal.record(&Event::now(EventKind::Notice { message }, self.epoch));
+    }
+
+    fn stop(&mut self, grace: Duration) {
+        self.stopping = Some(grace);
+        if !self.begun {
+            return self.abandon(None);
+        }
+        if let Some(primary) = self.primary() {
+            let socket = primary.entry.socket.clone();
+            // If this primary fails first, its successor is asked.
+            let request = Request::Stop(Some(grace));
+            tokio::task::spawn_local(async move { client::call(&socket, &request).await });
+        }
+    }
+
+    fn abandon(&mut self, failure: Option<Error>) {
+        (self.abandoned, self.failure) = (true, failure);
+        self.replicas.iter_mut().for_each(|replica| replica.child.kill());
+    }
+
+    fn hang_patience(&self) -> Duration {
+        HANG_PATIENCE + self.plan.timeout()
+    }
+
+    fn probe(&mut self) {
+        let patience = self.hang_patience();
+        let overdue = self.primary_lost_at.is_some_and(|at| at.elapsed() > STRAGGLER_PATIENCE);
+        let over = overdue && self.witnesses.iter().any(|witness| witness.primary);
+        for replica in self.replicas.iter_mut().filter(|r| r.entry.role != Standing::Primary) {
+            if over {
+                replica.child.kill();
+            } else {
+                self.probes.ask(replica.entry.pid, replica.entry.socket.clone(), patience);
+            }
+        }
+    }
+
+    fn probed(&mut self, pid: u32, standing: Option<Standing>) {
+        let orphaned = self.primary_lost_at.is_some_and(|at| at.elapsed() > ORPHAN_PATIENCE);
+        // With no primary, even a backup that hangs is the machine's last chance.
+        let replaceable = self.respawn && self.primary().is_some();
+        let patience = self.hang_patience();
+        let Some(replica) = self.find(pid).filter(|r| r.entry.role != Standing::Primary) else {
+            return;
+        };
+        let verdict = match standing {
+            Some(Standing::Joining) if orphaned => "it was still joining when its primary ended",
+            Some(_) => return replica.last_heard = Instant::now(),
+            None if replaceable && replica.last_heard.elapsed() > patience => "it hung",
+            None => return,
+        };
+        replica.verdict = Some(verdict);
+        replica.child.kill();
+    }
+}

@@ -1,0 +1,196 @@
+//! Merges what the replicas report into the story of one machine.
+//!
+//! Reports from different children may arrive in any order, and a child that is killed may take
+//! its last ones with it.
+
+use std::time::Duration;
+
+use proto::cluster::MAX_MEMBERS;
+use serde_json::json;
+use tokio::time::Instant;
+use vmm::{Error, Event, EventKind, Standing};
+
+use super::{Backoff, Entry, Replica, Supervisor, Witness};
+use crate::host::child::Ending;
+
+/// A replica that fails after this long is not failing at every attempt.
+const SOUND_LIFE: Duration = Duration::from_secs(10);
+
+impl Supervisor<'_> {
+    pub(super) fn heard(&mut self, pid: u32, event: Event) {
+        self.epoch = self.epoch.max(event.epoch);
+        let Some(replica) = self.find(pid) else { return };
+        replica.last_heard = Instant::now();
+        let from_primary = replica.entry.role == Standing::Primary;
+        match event.kind {
+            EventKind::Listening { ref address } => {
+                replica.entry.address = Some(address.clone());
+                return self.session.journal.record_quietly(&event, json!({ "pid": pid }));
+            }
+            EventKind::Exit { .. } => return replica.exit = Some(event),
+            // Every replica reports these; the primary speaks for the machine.
+            EventKind::Joining { .. } | EventKind::Reboot if !from_primary => return,
+            EventKind::Protected { primary_pid, .. } if primary_pid != pid => return,
+            EventKind::Started { .. } => self.begin(),
+            EventKind::Protected { backup_pid, backups, .. } => {
+                if let Some(backup) = self.find(backup_pid)
+                    && backup.entry.role == Standing::Joining
+                {
+                    backup.entry.role = Standing::Backup;
+                }
+                self.protectors = backups;
+                if backups >= self.backups {
+                    self.begin();
+                }
+            }
+            EventKind::BackupLost { backups, .. } => self.protectors = backups,
+            EventKind::Unprotected { .. } => self.protectors = 0,
+            EventKind::Takeover { planned, .. } => self.promote(pid, planned),
+            _ => {}
+        }
+        self.session.journal.record_with(&event, json!({ "pid": pid }));
+        self.session.observe(&event);
+    }
+
+    fn begin(&mut self) {
+        if std::mem::replace(&mut self.begun, true) {
+            return;
+        }
+        let seat = self.primary().map_or(0, |primary| primary.seat);
+        if let (1.., Some(stale), Some(current)) =
+            (seat, self.plan.mirror(0), self.plan.mirror(seat))
+        {
+            let (stale, current) = (stale.display(), current.display());
+            self.notice(format!("{stale} was stale, so the machine starts from {current}"));
+        }
+    }
+
+    fn promote(&mut self, pid: u32, planned: bool) {
+        for replica in &mut self.replicas {
+            if replica.entry.pid == pid {
+                replica.entry.role = Standing::Primary;
+            } else if replica.entry.role == Standing::Primary {
+                (replica.entry.role, replica.deposed) = (Standing::Joining, true);
+                // With no shared disk its successor had no need to fence it, but we need its seat.
+                if !planned {
+                    replica.child.kill();
+                }
+            }
+        }
+        (self.begun, self.protectors, self.primary_lost_at) = (true, 0, None);
+        self.failure.take_if(|_| !self.abandoned);
+        if let Some(grace) = self.stopping {
+            self.stop(grace);
+        }
+    }
+
+    pub(super) fn gone(&mut self, pid: u32, ending: Ending) {
+        let Some(index) = self.replicas.iter().position(|r| r.entry.pid == pid) else { return };
+        let mut replica = self.replicas.remove(index);
+        // One that was killed has left it behind.
+        let _ = std::fs::remove_file(&replica.entry.socket);
+        let primary = replica.entry.role == Standing::Primary;
+        if primary {
+            self.primary_lost_at = Some(Instant::now());
+        }
+        let ended = |e: &mut Event| matches!(e.kind, EventKind::Exit { machine_ended: true, .. });
+        let by_itself = ending.signal.is_none();
+        if !self.begun
+            && !self.abandoned
+            && ending.result.is_err()
+            && (by_itself || !primary && !self.respawn)
+        {
+            self.failed_to_start(&replica, ending);
+        } else if let Some(exit) = replica.exit.take_if(ended) {
+            let (seat, result) = (replica.seat, ending.result);
+            self.witnesses.push(Witness { pid, seat, exit, result, primary });
+            for joiner in self.replicas.iter_mut().filter(|_| primary) {
+                if joiner.entry.role == Standing::Joining && joiner.exit.is_none() {
+                    joiner.child.kill();
+                }
+            }
+        } else if !self.abandoned && self.witnesses.is_empty() {
+            self.lost(replica, ending);
+        }
+    }
+
+    /// A primary that refuses its copy of a mirrored disk is tried again with the next copy.
+    fn failed_to_start(&mut self, replica: &Replica, ending: Ending) {
+        let Err(error) = ending.result else { return };
+        let stale = replica.entry.role == Standing::Primary
+            && error.to_string().contains("is a stale copy");
+        let exists = |seat: &usize| self.plan.mirror(*seat).is_some_and(|copy| copy.exists());
+        match (replica.seat + 1..MAX_MEMBERS).find(exists).filter(|_| stale) {
+            Some(seat) => {
+                self.replicas.clear();
+                self.backups_started = 0;
+                if let Err(error) = self.start_primary(seat) {
+                    self.abandon(Some(error));
+                }
+            }
+            None => self.abandon(Some(error)),
+        }
+    }
+
+    /// A replica has ended, and the machine has not.
+    fn lost(&mut self, replica: Replica, ending: Ending) {
+        let Replica { entry: Entry { pid, role, .. }, exit, deposed, verdict, born, .. } = replica;
+        let killed = ending.signal == Some(libc::SIGKILL);
+        let served = deposed || role != Standing::Joining;
+        if served && (killed || ending.result.is_ok()) || born.elapsed() > SOUND_LIFE {
+            self.backoff = Backoff::new();
+        } else {
+            self.backoff.failed();
+        }
+
+        let (said, statistics) = match exit.map(|exit| exit.kind) {
+            Some(EventKind::Exit { reason, statistics, .. }) => (Some(reason), Some(statistics)),
+            _ => (None, None),
+        };
+        let reason = verdict.map(String::from).or(ending.result.err().map(|e| e.to_string()));
+        let reason = reason.or(said).unwrap_or("it left".into());
+        let role = if deposed || role == Standing::Primary { "primary" } else { "backup" };
+        let Event { time, epoch, .. } = Event::now(EventKind::Reboot, self.epoch);
+        self.session.journal.record_quietly(
+            json!({ "event": "replica_exit" }),
+            json!({
+                "pid": pid, "role": role, "reason": reason, "statistics": statistics,
+                "time": time, "epoch": epoch,
+            }),
+        );
+        let message = format!("the {role}, process {pid}, ended: {reason}");
+        if self.primary().is_none() {
+            self.failure = Some(Error::Failure(format!("no replica can carry on: {message}")));
+        }
+        if !self.replicas.is_empty() {
+            self.session.journal.say(message);
+        }
+    }
+
+    /// Writes the machine's one `exit` event.
+    pub(super) fn conclude(mut self) -> Result<(), Error> {
+        self.witnesses.sort_by_key(|witness| witness.primary);
+        let Some(last) = self.witnesses.pop() else {
+            if self.begun || self.stopping.is_some() {
+                let reason = self.failure.as_ref().map_or("stopped".into(), Error::to_string);
+                let exit =
+                    EventKind::Exit { reason, machine_ended: true, statistics: Box::default() };
+                let more = json!({ "backup_statistics": [] });
+                self.session.journal.record_quietly(Event::now(exit, self.epoch), more);
+            }
+            return self.failure.map_or(Ok(()), Err);
+        };
+        let seats = || self.witnesses.iter().chain([&last]).map(|witness| witness.seat);
+        if let Some(current) = self.plan.mirror(last.seat).filter(|_| seats().all(|seat| seat > 0))
+        {
+            self.notice(format!("the current copy of the disk is {}", current.display()));
+        }
+        let statistics = self.witnesses.iter().filter_map(|witness| match &witness.exit.kind {
+            EventKind::Exit { statistics, .. } => Some(statistics),
+            _ => None,
+        });
+        let more = json!({ "pid": last.pid, "backup_statistics": statistics.collect::<Vec<_>>() });
+        self.session.journal.record_with(&last.exit, more);
+        last.result
+    }
+}

@@ -1,0 +1,172 @@
+//! `run`, `primary` and `backup`: one replica, in this process.
+
+use std::time::Duration;
+
+use clap::Args;
+use proto::cluster::MAX_MEMBERS;
+use serde_json::{Value, json};
+use vmm::config::{Role, Start};
+use vmm::{Config, Error, Event, Handle};
+
+use crate::api::{Failure, Request, Service};
+use crate::args::flags::{ClusterFlags, HostFlags, LaunchFlags, ListenFlags, SessionFlags};
+use crate::args::units;
+use crate::session::{self, Session};
+use crate::setup::Setup;
+
+#[derive(Args)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub launch: LaunchFlags,
+    #[command(flatten)]
+    pub host: HostFlags,
+    #[command(flatten)]
+    session: SessionFlags,
+}
+
+#[derive(Args)]
+pub struct PrimaryFlags {
+    #[command(flatten)]
+    listen: ListenFlags,
+    /// How many backups should protect the guest's first instruction
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Protection")]
+    #[arg(value_parser = clap::value_parser!(u8).range(..MAX_MEMBERS as i64))]
+    backups: u8,
+    /// How long to wait for them before starting without
+    #[arg(long, value_name = "DURATION", default_value = "3s", help_heading = "Protection")]
+    #[arg(value_parser = units::duration)]
+    wait: Duration,
+    /// Start although the arbiter names replicas that cannot be proved dead; fence them first
+    #[arg(long, help_heading = "Protection")]
+    recover: bool,
+    /// Keep all console output until an `understudy console` has read it
+    #[arg(long, help_heading = "Operation")]
+    expect_console: bool,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+    #[command(flatten)]
+    launch: LaunchFlags,
+    #[command(flatten)]
+    host: HostFlags,
+    #[command(flatten)]
+    session: SessionFlags,
+}
+
+#[derive(Args)]
+pub struct BackupFlags {
+    /// Where the primary may be: HOST:PORT, or a list with commas. Repeatable
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', help_heading = "Protection")]
+    primary: Vec<String>,
+    #[command(flatten)]
+    listen: ListenFlags,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+    #[command(flatten)]
+    host: HostFlags,
+    #[command(flatten)]
+    session: SessionFlags,
+}
+
+pub async fn alone(mut flags: RunFlags) -> Result<(), Error> {
+    let mut setup = Setup::default();
+    let role = Role::Alone(setup.launch(flags.launch, &mut flags.host)?);
+    let config = setup.config(role, flags.host, Default::default(), Default::default())?;
+    serve(config, setup, &flags.session).await
+}
+
+pub async fn primary(mut flags: PrimaryFlags) -> Result<(), Error> {
+    if flags.listen.listen.is_none() {
+        return Err(Error::Input("a primary needs an address; add --listen HOST:PORT".into()));
+    }
+    let mut setup = Setup::default();
+    let start = Start {
+        backups: flags.backups.into(),
+        patience: flags.wait,
+        expect_console: flags.expect_console,
+        recover: flags.recover,
+    };
+    let role = Role::Primary { launch: setup.launch(flags.launch, &mut flags.host)?, start };
+    let config = setup.config(role, flags.host, flags.cluster, flags.listen)?;
+    serve(config, setup, &flags.session).await
+}
+
+pub async fn backup(flags: BackupFlags) -> Result<(), Error> {
+    let addresses = flags.primary.iter().map(|address| address.trim().to_owned());
+    let primary: Vec<_> = addresses.filter(|address| !address.is_empty()).collect();
+    if primary.is_empty() {
+        return Err(Error::Input("a backup needs its primary; add --primary HOST:PORT".into()));
+    }
+    let mut setup = Setup::default();
+    let config = setup.config(Role::Backup { primary }, flags.host, flags.cluster, flags.listen)?;
+    serve(config, setup, &flags.session).await
+}
+
+async fn serve(config: Config, mut setup: Setup, flags: &SessionFlags) -> Result<(), Error> {
+    // A backup may share its primary's host, and so its forwarded ports.
+    let standby = matches!(config.role, Role::Backup { .. });
+    for network in &mut setup.networks {
+        network.start(standby)?;
+    }
+    let (handle, mut controls, mut events) = Handle::new();
+    let stop_timeout = session::stop_timeout(flags, &config);
+    let (mut session, pipes) = Session::open(flags, stop_timeout, handle.clone())?;
+    controls.console = pipes;
+    let mut report = |session: &mut Session, event: Event| {
+        session.journal.record(&event);
+        session.observe(&event);
+        if session::goes_live(&event) {
+            setup.networks.iter_mut().for_each(|network| network.go_live(&session.journal));
+        }
+    };
+
+    // A task of its own, so that its many wake-ups do not poll the branches below.
+    let mut replica = tokio::task::spawn_local(vmm::run(config, controls));
+    let result = loop {
+        tokio::select! {
+            ended = &mut replica => {
+                break ended.unwrap_or_else(|panic| Err(Error::Failure(panic.to_string()))).map(drop);
+            }
+            Some(event) = events.recv() => report(&mut session, event),
+            interruption = session.interruption() => match interruption {
+                Ok(grace) => {
+                    let handle = handle.clone();
+                    tokio::task::spawn_local(async move { handle.terminate(grace).await });
+                }
+                Err(error) => break Err(error),
+            },
+        }
+    };
+    replica.abort();
+    while let Ok(event) = events.try_recv() {
+        report(&mut session, event);
+    }
+    // The next primary may be waiting for the forwarded ports.
+    setup.networks.clear();
+    session.close().await;
+    result
+}
+
+impl Service for Handle {
+    async fn call(&self, request: Request) -> Result<Value, Failure> {
+        match request {
+            Request::Status => return Ok(json!(self.status().await?)),
+            Request::Snapshot(snapshot) => {
+                return Ok(
+                    json!({ "disks": spell(self.snapshot(snapshot.path, snapshot.stop).await?) }),
+                );
+            }
+            Request::Switchover => self.switchover().await?,
+            Request::Stop(grace) => self.stop(grace.unwrap_or_default()).await?,
+            Request::Inject(injection) if injection.replica.is_some() => {
+                let cause = "only a pair's socket can name a replica; use that replica's socket";
+                return Err(Error::Input(cause.into()).into());
+            }
+            Request::Inject(injection) => self.inject(injection.fault).await?,
+        }
+        Ok(json!({}))
+    }
+}
+
+fn spell(paths: Vec<std::path::PathBuf>) -> Vec<String> {
+    paths.iter().map(|path| path.display().to_string()).collect()
+}

@@ -1,0 +1,10 @@
+//! The command as an operator meets it: usage, the configuration file, the terminal, the API and
+//! signals, all through the real binary.
+
+mod api;
+mod config;
+mod pair;
+mod signals;
+mod support;
+mod terminal;
+mod usage;

@@ -1,0 +1,75 @@
+//! What `pair` adds to its replicas: new backups, one story in the events file, mirrored copies.
+
+use guests::{Job, Workload};
+use rustix::process::Signal;
+
+use crate::support::{ENDLESS, PATIENT, Place, eventually, is_gone, pid, send, text};
+
+#[test]
+fn the_demo_passes_and_cleans_up() {
+    let place = Place::new();
+    let screen = text(&place.succeed("demo").stdout);
+    for part in ["kill -9", "takeover by", "1 retried by the guest", "PASS"] {
+        assert!(screen.contains(part), "{screen}");
+    }
+    assert_eq!((place.list(""), place.list("tmp")), (vec!["tmp".into()], vec![]));
+}
+
+#[test]
+fn each_failure_brings_a_new_backup_and_the_machine_exits_once() {
+    let place = Place::new();
+    let mut machine = place.start(&format!("pair {PATIENT} {ENDLESS} --record rec"));
+    for (index, victim) in ["primary_pid", "backup_pid", "primary_pid"].into_iter().enumerate() {
+        send(pid(&machine.event("protected", index + 1)[victim]), Signal::KILL);
+    }
+    let last = machine.event("protected", 4);
+    place.succeed("stop --api-socket api");
+    let exit = machine.ends_well();
+    assert_eq!(exit["pid"], last["primary_pid"]);
+    assert_eq!(exit["backup_statistics"][0]["digest"], exit["statistics"]["digest"]);
+    let roles: Vec<_> = place.events("replica_exit").iter().map(|e| e["role"].clone()).collect();
+    assert_eq!(roles, ["primary", "backup", "primary"]);
+    assert!(place.all_events().iter().all(|e| e["time"].is_f64() && e["epoch"].is_u64()));
+    assert!(["rec", "rec.1", "rec.4"].iter().all(|name| place.path(name).exists()));
+}
+
+#[test]
+fn with_no_respawn_a_second_failure_ends_the_machine() {
+    let place = Place::new();
+    let mut machine = place.start(&format!("pair {PATIENT} {ENDLESS} --no-respawn"));
+    let protected = machine.event("protected", 1);
+    send(pid(&protected["primary_pid"]), Signal::KILL);
+    machine.event("takeover", 1);
+    assert_eq!(place.status()["protected"], false);
+    send(pid(&protected["backup_pid"]), Signal::KILL);
+    assert_eq!(machine.wait().code(), Some(1));
+    assert!(place.read("messages").contains("no replica can carry on"));
+    assert_eq!(place.all_events().pop().unwrap()["event"], "exit");
+    assert_eq!(place.events("protected").len(), 1);
+}
+
+#[test]
+fn a_stale_mirror_is_passed_over_for_the_current_one() {
+    let place = Place::new();
+    let job = Job { workload: Workload::Read, rounds: 1, seed: 1 };
+    job.prepare_disk(&place.path("disk")).unwrap();
+    let line = format!("pair {PATIENT} {ENDLESS} --disk disk,mode=mirror --no-respawn");
+    let mut machine = place.start(&line);
+    let protected = machine.event("protected", 1);
+    send(pid(&protected["primary_pid"]), Signal::KILL);
+    machine.event("takeover", 1);
+    // As in a power cut.
+    machine.signal(Signal::KILL);
+    eventually("the survivor's end", || is_gone(pid(&protected["backup_pid"])).then_some(()));
+    eventually("the folder to go", || place.list("tmp").is_empty().then_some(()));
+
+    let mut machine = place.start(&line);
+    place.succeed("stop --api-socket api");
+    machine.ends_well();
+    let messages = place.read("messages");
+    assert!(
+        messages.contains("disk was stale, so the machine starts from disk.mirror1"),
+        "{messages}"
+    );
+    assert!(["disk", "disk.mirror1"].iter().all(|copy| job.check_disk(&place.path(copy)).unwrap()));
+}
