@@ -5,7 +5,7 @@
  * skipped or repeated changes the result, or fails the job at once. */
 #include "kernel.h"
 
-/* A round is about 1,500 instructions, so the guest halts about every 400,000. */
+/* A round is about 1,800 instructions, so the guest halts about every 450,000. */
 enum { ROUNDS_PER_HALT = 256 };
 enum { MAX_SHADOWS = 16, MAX_USER_DETOURS = 4, MAX_USER_STEPS = 64, UD2_BYTES = 2 };
 enum { WINDOW_BYTES = WINDOW_PAGES * PAGE_BYTES, MAX_STRING_BYTES = WINDOW_BYTES / 2 };
