@@ -11,6 +11,8 @@ use kvm_bindings::{
 use crate::{Result, failed};
 
 const FEATURE_LEAF: u32 = 7;
+/// KVM would write the size of its own XSAVE area here. A missing leaf reads as zeros.
+const XSAVE_LEAF: u32 = 0xd;
 const HYPERVISOR_LEAF: u32 = 0x4000_0000;
 
 const MD_CLEAR: u32 = 1 << 10;
@@ -51,6 +53,7 @@ pub fn table(model: Model, mitigations: Mitigations) -> CpuId {
         kvm_cpuid_entry2 { function, flags, eax, ebx, ecx, edx, ..Default::default() }
     };
     // An empty hypervisor leaf hides KVM's clock and its other paravirtual features.
-    let entries: Vec<_> = Model::leaves().chain([HYPERVISOR_LEAF]).map(entry).collect();
+    let leaves = Model::leaves().filter(|&leaf| leaf != XSAVE_LEAF).chain([HYPERVISOR_LEAF]);
+    let entries: Vec<_> = leaves.map(entry).collect();
     CpuId::from_entries(&entries).expect("the model has fewer leaves than KVM's limit")
 }
