@@ -6,14 +6,12 @@ use crate::MachineError;
 pub(super) const MAX_BYTES: usize = 2047;
 
 /// Each is left out if the user sets the same parameter.
-const DEFAULTS: [(&str, &str); 4] = [
+const DEFAULTS: [(&str, &str); 3] = [
     ("console", "ttyS0"),
     // The TSC is the only clock, and it moves in steps that would alarm the watchdog.
     ("tsc", "reliable"),
     // With hardware-reduced ACPI Linux would try EFI, and then the BIOS in real mode.
     ("reboot", "acpi"),
-    // There is no PCI bus to probe.
-    ("pci", "off"),
 ];
 
 /// Ours go first, so that they stay on the kernel's side of a `--` or of an unclosed quote.
@@ -51,10 +49,10 @@ mod tests {
 
     #[test]
     fn the_users_parameters_replace_ours() {
-        assert_eq!(completed(""), "console=ttyS0 tsc=reliable reboot=acpi pci=off");
+        assert_eq!(completed(""), "console=ttyS0 tsc=reliable reboot=acpi");
         assert_eq!(
             completed("console=hvc0\t\"reboot=k\""),
-            "tsc=reliable pci=off console=hvc0\t\"reboot=k\""
+            "tsc=reliable console=hvc0\t\"reboot=k\""
         );
     }
 

@@ -19,7 +19,7 @@ fn a_kernel_finds_its_code_its_command_line_and_its_initramfs() {
         assert_eq!((cpu.rip, rig.peek(cpu.rip, 5)), (LOAD_ADDRESS, b"code\0".to_vec()));
         assert_eq!(rig.peek(params + 0x202, 4), b"HdrS");
 
-        let expected = b"console=ttyS0 tsc=reliable reboot=acpi pci=off quiet -- x\0";
+        let expected = b"console=ttyS0 tsc=reliable reboot=acpi quiet -- x\0";
         assert_eq!(rig.peek(rig.number(params + 0x228, 4), expected.len()), expected);
         let (start, length) = (rig.number(params + 0x218, 4), rig.number(params + 0x21c, 4));
         assert_eq!((start, rig.peek(start, length as usize)), ((64 << 20) - 8192, vec![7; 5000]));

@@ -75,7 +75,7 @@ fn an_initramfs_or_a_command_line_must_fit() {
         (initramfs(0), "initramfs is empty"),
         (initramfs((62 << 20) - 8191), "needs 62 MiB but --memory leaves 61 MiB"),
         (BootImage { kernel: near_sighted, ..initramfs(20 << 20) }, "can reach only 13 MiB"),
-        (cmdline(&"x".repeat(3000)), "3000 bytes but the kernel has room for 2000"),
+        (cmdline(&"x".repeat(3000)), "3000 bytes but the kernel has room for 2008"),
         (cmdline("a\0b"), "NUL"),
     ] {
         assert_refused(&spec(), &image, expected);
