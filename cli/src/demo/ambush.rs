@@ -18,11 +18,22 @@ pub struct Ambush {
     delay: Duration,
     /// When the last status was asked for, and its count of requests.
     previous: Option<(Instant, u64)>,
+    sprung: bool,
 }
 
 impl Ambush {
     pub fn new(first_request: u64, delay: Duration) -> Self {
-        Self { first_request, delay, previous: None }
+        Self { first_request, delay, previous: None, sprung: false }
+    }
+
+    /// Often enough to see a request leave well before it completes, when that matters.
+    pub fn interval(&self) -> Duration {
+        let near = self.previous.is_some_and(|(_, requests)| requests + 1 >= self.first_request);
+        if near && !self.sprung { self.delay / 10 } else { self.delay / 2 }
+    }
+
+    pub fn has_sprung(&self) -> bool {
+        self.sprung
     }
 
     /// Takes a status that was asked for at `asked`. Returns whether it killed the primary.
@@ -30,7 +41,7 @@ impl Ambush {
         let requests = status.statistics.disk_requests;
         let Some((before, fewer)) = self.previous.replace((asked, requests)) else { return false };
         let Some(pid) = Pid::from_raw(status.pid as i32) else { return false };
-        if requests == fewer || requests < self.first_request || !status.protected {
+        if self.sprung || requests == fewer || requests < self.first_request || !status.protected {
             return false;
         }
         let earliest_completion = before + self.delay;
@@ -46,7 +57,9 @@ impl Ambush {
             }
             tokio::time::sleep(FREEZE_POLL).await;
         };
-        kill_process(pid, if caught { Signal::KILL } else { Signal::CONT }).is_ok() && caught
+        let signal = if caught { Signal::KILL } else { Signal::CONT };
+        self.sprung = kill_process(pid, signal).is_ok() && caught;
+        self.sprung
     }
 }
 

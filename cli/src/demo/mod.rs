@@ -20,12 +20,12 @@ use crate::args::units;
 use crate::host::scratch::Scratch;
 use crate::journal::plural;
 
-const ROUNDS: u64 = 40;
+const ROUNDS: u64 = 20;
 /// The primary is killed at one of these disk requests, or soon after.
-const KILL_POINTS: std::ops::Range<u64> = 12..22;
+const KILL_POINTS: std::ops::Range<u64> = 8..14;
 /// A host too busy to catch the primary within one delay gets another try with the next.
 const DISK_DELAYS: [Duration; 3] =
-    [Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(1)];
+    [Duration::from_millis(100), Duration::from_millis(400), Duration::from_millis(1600)];
 
 #[derive(Args)]
 pub struct Flags {

@@ -21,7 +21,6 @@ use crate::host::scratch::Scratch;
 use crate::journal::{describe, plural};
 use crate::setup::disk_for;
 
-const STATUS_INTERVAL: Duration = Duration::from_millis(4);
 /// A death is seen at once, by its connection closing. A busy host must not be taken for one.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -75,22 +74,20 @@ impl Performance<'_> {
         mut ambush: Ambush,
         sender: watch::Sender<Sighting>,
     ) -> T {
-        let mut killed = false;
         loop {
             let asked = Instant::now();
             // Nobody answers before the pair has started, or after it has ended.
             if let Ok(status) = client::status(socket).await {
-                if !killed && ambush.consider(asked, &status).await {
-                    killed = true;
+                if ambush.consider(asked, &status).await {
                     let (pid, request) = (status.pid, status.statistics.disk_requests);
                     let text = format!(
                         "kill -9 {pid}: the primary dies with disk request {request} in flight"
                     );
                     self.screen.moment(status.epoch, Tone::Alarm, &text);
                 }
-                sender.send_replace(Sighting { epoch: status.epoch, killed });
+                sender.send_replace(Sighting { epoch: status.epoch, killed: ambush.has_sprung() });
             }
-            tokio::time::sleep(STATUS_INTERVAL).await;
+            tokio::time::sleep(ambush.interval()).await;
         }
     }
 
