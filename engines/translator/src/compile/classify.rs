@@ -152,15 +152,17 @@ fn vector_units(instruction: &Instruction) -> Option<Units> {
         return None;
     }
     let mnemonic = instruction.mnemonic();
-    let units = Units {
-        x87: features.iter().any(|feature| matches!(feature, FPU | FPU287 | FPU387)),
-        mmx: registers(instruction).any(|(_, register)| register.is_mm())
-            || matches!(mnemonic, Mnemonic::Emms | Mnemonic::Cvtpi2ps | Mnemonic::Cvtpi2pd),
-        sse: registers(instruction).any(|(_, register)| register.is_xmm())
-            || matches!(mnemonic, Mnemonic::Stmxcsr | Mnemonic::Cvtps2pi | Mnemonic::Cvttps2pi)
-            || matches!(mnemonic, Mnemonic::Cvtpd2pi | Mnemonic::Cvttpd2pi),
+    let x87 = features.iter().any(|feature| matches!(feature, FPU | FPU287 | FPU387));
+    let converts = {
+        use Mnemonic::*;
+        matches!(mnemonic, Cvtpi2ps | Cvtpi2pd | Cvtps2pi | Cvttps2pi | Cvtpd2pi | Cvttpd2pi)
     };
-    (units != Units::default()).then_some(units)
+    let mmx = converts
+        || mnemonic == Mnemonic::Emms
+        || registers(instruction).any(|(_, register)| register.is_mm());
+    let sse =
+        converts || !x87 && !mmx || registers(instruction).any(|(_, register)| register.is_xmm());
+    Some(Units { x87, mmx, sse })
 }
 
 /// Excludes segment, control and debug registers, and memory that `RSI` or `RDI` names implicitly.

@@ -1,0 +1,192 @@
+//! Runs random code in both rings, over its own code and page tables, on two boards.
+//!
+//! One runs each round at a stroke. The other has another tuning, is stopped at random points, and
+//! now and then gets a cold engine. Nothing that the guest can see may differ.
+
+use epoch::ram::PAGE_BYTES;
+use epoch::{CpuState, Engine, Exit};
+use fastrand::Rng;
+
+use crate::board::*;
+use crate::generate::{random_instruction, random_value};
+
+const BUDGET: u64 = 4000;
+const ROUNDS: usize = 12;
+const CODE_BYTES: usize = 2 * PAGE_BYTES;
+/// A second root, which shares the lower tables.
+const OTHER_ROOT: u64 = 0x5000;
+
+/// Goes on one byte further, and somewhere in the code if that is not.
+fn handler() -> &'static [u8] {
+    code!(
+        "mov rsp, 0xc000 - 40"
+        "inc qword ptr [rsp]"
+        "and qword ptr [rsp], 0x1fff"
+        "or qword ptr [rsp], 0x10000"
+        "or qword ptr [0x4080], 7"
+        "or qword ptr [0x4088], 7"
+        "iretq"
+    )
+}
+
+fn random_pointer(random: &mut Rng) -> u64 {
+    match random.u8(..16) {
+        0 => CODE + random.u64(..CODE_BYTES as u64),
+        1 => DEVICE - 8 + random.u64(..16),
+        2 => TABLE + 8 * (DATA / PAGE) + random.u64(..32),
+        3..6 => DATA + PAGE * random.u64(1..4) - random.u64(..64),
+        _ => DATA + random.u64(..4 * PAGE),
+    }
+}
+
+/// `XOR BYTE [address], mask`.
+fn toggle(address: u64, mask: u8) -> Vec<u8> {
+    [&[0x80, 0x34, 0x25], &(address as u32).to_le_bytes()[..], &[mask]].concat()
+}
+
+fn random_piece(random: &mut Rng) -> Vec<u8> {
+    let register = random.u8(..16);
+    let page = if random.u8(..4) == 0 {
+        CODE / PAGE + random.u64(..2)
+    } else {
+        DATA / PAGE + random.u64(..4)
+    };
+    match random.u8(..40) {
+        0..8 => [
+            &[0x40 | register >> 3, 0xb8 | register & 7],
+            &(random_pointer(random) as u32).to_le_bytes()[..],
+        ]
+        .concat(),
+        // An operation on memory near a register: these form groups.
+        8..16 => vec![
+            0x48 | random.u8(..8),
+            random.choice([0x01, 0x33, 0x89, 0x8b]).unwrap(),
+            0x40 | random.u8(..64),
+            random.u8(..),
+            0x90,
+        ],
+        16..19 => vec![0x70 | random.u8(..16), random.i8(-60..30) as u8],
+        19 | 20 => toggle(TABLE + 8 * page, random.choice([1, 2, 4, 0x20, 0x40, 0x60]).unwrap()),
+        21 => toggle(TABLE + 8 * page + 1, 0x10),
+        22 => toggle(random.choice([ROOT, OTHER_ROOT, DIRECTORY]).unwrap(), ACCESSED as u8),
+        23 => toggle(CODE + random.u64(..CODE_BYTES as u64), 1 << random.u8(..8)),
+        24 => match random.u8(..12) {
+            0 => code!("mov rax, cr3" "xor eax, 0x4000" "mov cr3, rax"),
+            1 => code!("mov rax, cr0" "xor eax, 0x10000" "mov cr0, rax"),
+            2 => code!("mov rax, cr0" "xor eax, 8" "mov cr0, rax"),
+            3 => code!("cli" "out 0x20, al" "sti"),
+            4 => code!("mov eax, ss" "mov ss, eax"),
+            5 => code!("pushfq" "xor dword ptr [rsp], 0x100" "popfq"),
+            6 => code!("and ecx, 0x3ff" "rep movsb"),
+            7 => code!("and ecx, 0xff" "rep stosq"),
+            8 => code!("call 2f" "jmp 3f" "2: ret" "3:"),
+            9 => code!("mov dr0, rbx" "mov dr1, rsi" "mov eax, 0xf00005" "mov dr7, rax"),
+            10 => code!("lea rcx, [rip + 2f]" "mov r11d, 0x3202" "sysretq" "2:"),
+            _ => code!("rdtsc" "syscall"),
+        }
+        .to_vec(),
+        25 => vec![random.u8(..)],
+        _ => random_instruction(random).1,
+    }
+}
+
+fn random_state(random: &mut Rng) -> CpuState {
+    let mut state = if random.bool() { user_state() } else { kernel_state() };
+    state.gprs = std::array::from_fn(|_| {
+        if random.u8(..8) == 0 { random_value(random) } else { random_pointer(random) }
+    });
+    state.rip = CODE + random.u64(..CODE_BYTES as u64);
+    state.rflags |= random.u64(..) & 0x3ad5;
+    state.msrs.lstar = CODE + random.u64(..CODE_BYTES as u64);
+    state
+}
+
+/// Runs until the guest stops by itself or [`BUDGET`] is spent, in steps that `next` chooses.
+fn run(board: &mut Board, mut next: impl FnMut(&mut Board) -> u64) -> (u64, Exit) {
+    let mut executed = 0;
+    loop {
+        let budget = next(board).min(BUDGET - executed);
+        let stop = board.run(budget);
+        executed += stop.executed;
+        if stop.exit != Exit::BudgetSpent || stop.executed < budget || executed == BUDGET {
+            return (executed, stop.exit);
+        }
+    }
+}
+
+/// Whether the pages on both sides of RAM, which `Ram` keeps mapped and unused, are still zero.
+fn margins_are_clean(board: &Board) -> bool {
+    [-(PAGE_BYTES as isize), MEMORY as isize].into_iter().all(|offset| {
+        // SAFETY: the page is in `Ram`'s margin.
+        unsafe {
+            *board.ram.host_base().offset(offset).cast::<[u8; PAGE_BYTES]>() == [0; PAGE_BYTES]
+        }
+    })
+}
+
+#[test]
+fn random_code_does_the_same_however_it_is_run() {
+    let (mut instructions, mut whole) = (0, Board::new(tunings()[0]));
+    for seed in crate::seeds(100) {
+        let mut random = Rng::with_seed(seed);
+        let tuning = tunings()[seed as usize % 3];
+        let mut split = Board::new(tuning);
+        whole.write(0, split.memory());
+        whole.devices = Devices::default();
+        let code: Vec<u8> = std::iter::repeat_with(|| random_piece(&mut random))
+            .flatten()
+            .take(CODE_BYTES)
+            .collect();
+
+        for round in 0..ROUNDS {
+            let state = random_state(&mut random);
+            for board in [&mut whole, &mut split] {
+                board.lay_out();
+                board.write_words(OTHER_ROOT, &[0x2000 | OPEN]);
+                board.write(HANDLERS + 0x100, handler());
+                board.set_gates(|_| HANDLERS + 0x100);
+                if round % 4 == 0 {
+                    board.write(CODE, &code);
+                }
+                board.engine.load(&state).unwrap();
+            }
+            let before = whole.memory().to_vec();
+            whole.engine.sync_dirty().unwrap();
+            whole.ram.take_dirty();
+
+            let expected = run(&mut whole, |_| BUDGET);
+            let longest = random.choice([2, 30, 1000]).unwrap();
+            let ended = run(&mut split, |board| {
+                if random.u64(..3 * BUDGET) < longest {
+                    let state = board.state();
+                    board.engine = new_engine(&board.ram, tuning);
+                    board.engine.load(&state).unwrap();
+                }
+                random.u64(1..=longest)
+            });
+
+            let context = format!("seed {seed}, round {round}");
+            assert_eq!(ended, expected, "{context}");
+            assert_eq!(split.state(), whole.state(), "{context}");
+            assert!(split.devices == whole.devices, "the buses differ, {context}");
+            assert!(margins_are_clean(&whole) && margins_are_clean(&split), "{context}");
+            let dirty = whole.ram.take_dirty();
+            for (page, now) in whole.memory().chunks(PAGE_BYTES).enumerate() {
+                let range = page * PAGE_BYTES..(page + 1) * PAGE_BYTES;
+                assert!(*now == split.memory()[range.clone()], "page {page:#x} differs, {context}");
+                assert!(
+                    *now == before[range] || dirty.contains(page as u32),
+                    "page {page:#x} is not dirty, {context}"
+                );
+            }
+            instructions += expected.0;
+        }
+    }
+    assert!(
+        instructions > 100 * ROUNDS as u64 * BUDGET / 8,
+        "only {instructions} instructions ran"
+    );
+    for name in ["group_failures", "dropped_code_pages", "bounced_accesses", "interrupts"] {
+        assert!(whole.counter(name) > 0, "the code caused no {name}");
+    }
+}
