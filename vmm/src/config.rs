@@ -24,7 +24,7 @@ pub struct Config {
     /// Tells machines apart in one arbiter. A backup takes its primary's.
     pub name: String,
     pub fence: Option<String>,
-    /// A backup takes its primary's by default.
+    /// A backup takes its primary's.
     pub timeout: Option<Duration>,
     /// A backup that lists none takes its primary's; one that lists some gives only their paths.
     pub disks: Vec<DiskConfig>,

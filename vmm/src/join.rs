@@ -30,6 +30,7 @@ use crate::{Config, Error, EventKind, host, launch};
 /// How long either side of a state copy waits for the other.
 pub(crate) const COPY_TIMEOUT: Duration = Duration::from_secs(30);
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
+const MIN_TIMEOUT: Duration = Duration::from_millis(1);
 const REDIAL: Duration = Duration::from_millis(50);
 const MAX_ADDRESSES: usize = 32;
 const MAX_WRITES_IN_FLIGHT: usize = 64;
@@ -156,7 +157,11 @@ async fn accept(
     let (blueprint, received) =
         receive(place, assembler, &storage, &mut reader, &mut writer).await?;
     let recording = place.config.record.clone().filter(|path| !path.exists());
-    let timeout = place.config.timeout.unwrap_or(Duration::from_micros(offer.timeout_micros));
+    // Each replica paces its heartbeats by its own timeout, so all must have the same.
+    let timeout = Duration::from_micros(offer.timeout_micros).max(MIN_TIMEOUT);
+    if place.config.timeout.is_some_and(|ours| ours != timeout) {
+        place.events.notice(format!("using the primary's --timeout of {timeout:?}"));
+    }
     let (description, image, ram) =
         (offer.description, blueprint.image.clone(), blueprint.ram.clone());
     let vcpu = vcpu::spawn(blueprint, plan, me.id, Duty::Follow { received }, recording).await?;
