@@ -1,0 +1,173 @@
+//! A replica that differs is caught, never takes over with a lie, and is rebuilt.
+
+use guests::Workload;
+use rustix::process::Signal;
+
+use crate::harness::{BuiltIn, LONG_TIMEOUT, Linux, Process, Scene, seeds, sleep_up_to};
+
+/// Runs for longer than any test.
+const ENDLESS: u64 = 1 << 50;
+/// Neither guest ever writes this page, in the hole below 1 MiB.
+const UNWRITTEN: u64 = 0xc8000;
+
+fn what(pair: &Process, count: usize) -> String {
+    let event = pair.wait_event("diverged", count);
+    assert!(event["epoch"].as_u64().unwrap() > 0);
+    event["what"].as_str().unwrap().into()
+}
+
+#[test]
+fn a_flipped_bit_is_reported_and_the_backup_is_rebuilt() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Cpu, ENDLESS, 1);
+    let pair =
+        scene.start("pair", &format!("pair {} --allow-faults {LONG_TIMEOUT}", guest.flags()));
+    for (count, (fault, named)) in (1..).zip([
+        ("register xmm7 99".into(), ""),
+        ("register rsp 40".into(), "r"),
+        (format!("memory {} 3", 48 << 20), "memory"),
+    ]) {
+        pair.wait_event("protected", count);
+        pair.wait_event("started", 1);
+        pair.ask(&format!("inject {fault} --replica backup"));
+        assert!(what(&pair, count).contains(named), "{fault}: {}", what(&pair, count));
+        pair.wait_event("unprotected", count);
+    }
+    pair.wait_event("protected", 4);
+    pair.ask("stop");
+    let exit = pair.finish();
+    assert_eq!(exit["backup_statistics"][0]["digest"], exit["statistics"]["digest"]);
+    assert_eq!((pair.events("diverged").len(), pair.events("takeover").len()), (3, 0));
+}
+
+#[test]
+fn a_flipped_bit_under_an_idle_linux_is_reported() {
+    let scene = Scene::new();
+    let Some(linux) = Linux::small(&scene) else { return };
+    let flags = format!("--disk root.img --memory 128M --allow-faults {LONG_TIMEOUT}");
+    let pair = scene.start("pair", &format!("pair {} {flags}", linux.flags()));
+    pair.wait_console("root@guest");
+    pair.ask(&format!("inject memory {UNWRITTEN} 0 --replica backup"));
+    assert!(what(&pair, 1).contains("memory"));
+    pair.wait_event("protected", 2);
+    pair.ask("inject register rsp 4 --replica backup");
+    what(&pair, 2);
+    pair.wait_event("protected", 3);
+    pair.type_keys("echo; write-files 3; poweroff\n");
+    pair.finish();
+    Linux::check_written(&scene, "root.img", &pair.console(), 3);
+}
+
+#[test]
+fn a_backup_that_differs_from_what_was_released_never_takes_over() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Cpu, ENDLESS, 1);
+    let (primary, address) = scene.primary("primary", &format!("{} {LONG_TIMEOUT}", guest.flags()));
+    let backup = scene.backup("backup", &address, "--allow-faults");
+    primary.wait_event("protected", 1);
+    backup.ask("inject register rsp 40");
+    // Dying with the news unread, the primary leaves the backup in the arbiter's record.
+    primary.signal(Signal::STOP);
+    let noticed = || (!backup.events("diverged").is_empty()).then_some(());
+    if noticed().is_none() {
+        primary.signal(Signal::CONT);
+    }
+    backup.wait_for("the divergence", noticed);
+    primary.signal(Signal::KILL);
+    backup.wait_message("joining again");
+    backup.signal(Signal::TERM);
+    backup.wait();
+    assert!(backup.events("takeover").is_empty());
+}
+
+/// Damage to the primary is copied to the backup, so it must be of a kind that the guest ignores.
+const FAULTS: [&str; 6] = [
+    "register rsp 5 --replica backup",
+    "used-memory 77777 --replica backup",
+    "tsc 50ms --replica backup",
+    "code 9 --replica backup",
+    "memory 50331648 1 --replica backup",
+    "register xmm3 1 --replica primary",
+];
+
+#[test]
+fn verified_lockstep_repairs_a_backup_in_place() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Cpu, ENDLESS, 1);
+    let flags = format!("--verified --allow-faults {LONG_TIMEOUT}");
+    let pair = scene.start("pair", &format!("pair {} {flags}", guest.flags()));
+    pair.wait_event("started", 1);
+    for (count, fault) in (1..).zip([FAULTS[0], FAULTS[2], FAULTS[4], FAULTS[5]]) {
+        pair.ask(&format!("inject {fault}"));
+        pair.wait_event("repaired", count);
+    }
+    pair.ask("stop");
+    let exit = pair.finish();
+    assert_eq!(exit["backup_statistics"][0]["digest"], exit["statistics"]["digest"]);
+    assert_eq!(pair.events("protected").len(), 1);
+    assert!(pair.events("unprotected").is_empty());
+}
+
+#[test]
+fn no_output_of_a_diverged_backup_reaches_the_console_or_the_disk() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Write, 600, 1);
+    let flags =
+        format!("--disk disk.img --disk-delay 2ms --verified --allow-faults {LONG_TIMEOUT}");
+    let pair = scene.start("pair", &format!("pair {} {flags}", guest.flags()));
+    for (step, fault) in (1..).zip(FAULTS) {
+        pair.wait_console(&format!("write {}/", 30 * step));
+        // A fault in the code needs the guest to be in it, and a late one a running guest.
+        drop(pair.try_ask(&format!("inject {fault}")));
+    }
+    pair.finish();
+    assert!(!pair.events("repaired").is_empty());
+    guest.check_console(&pair.console());
+    guest.check_disk(&scene.path("disk.img"));
+}
+
+/// The backup takes over from its own state, so the damage is of a kind that the guest can live
+/// with. The link's delay makes the kill land before the repair, in it, or after it.
+#[test]
+fn a_kill_around_a_repair_contradicts_nothing() {
+    for seed in seeds(6) {
+        let (scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(seed));
+        let guest = BuiltIn::new(&scene, Workload::Write, 60, seed);
+        let flags = "--disk disk.img --volatile-cache --verified --allow-faults --link-delay 10ms";
+        let pair = scene
+            .start("pair", &format!("pair {} {flags} {LONG_TIMEOUT} --no-respawn", guest.flags()));
+        pair.wait_console("write 3/");
+        let fault = ["register xmm1 7", "tsc 30ms", "memory 50331648 1"][seed as usize % 3];
+        pair.ask(&format!("inject {fault} --replica backup"));
+        if seed % 3 != 2 && seed >= 3 {
+            pair.wait_event("diverged", 1);
+        }
+        sleep_up_to(&mut random, 25);
+        pair.kill_primary();
+        pair.finish();
+        guest.check_console(&pair.console());
+        guest.check_disk(&scene.path("disk.img"));
+    }
+}
+
+#[test]
+fn frequent_repairs_fall_back_to_checkpoints() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Cpu, ENDLESS, 1);
+    let flags = format!("--verified --allow-faults {LONG_TIMEOUT}");
+    let pair = scene.start("pair", &format!("pair {} {flags}", guest.flags()));
+    pair.wait_event("started", 1);
+    pair.wait_for("a fallback", || {
+        pair.ask("inject register rsp 40 --replica backup");
+        pair.events("fallback").pop()
+    });
+    // An entry that follows every injection replaces what it damaged.
+    pair.ask("switchover");
+    pair.wait_event("protected", 2);
+    let before = pair.status()["epoch"].as_u64();
+    pair.wait_for("progress", || (pair.status()["epoch"].as_u64() > before).then_some(()));
+    pair.ask("stop");
+    let exit = pair.finish();
+    assert_eq!(exit["backup_statistics"][0]["digest"], exit["statistics"]["digest"]);
+    assert!(pair.events("reboot").is_empty() && !pair.console().contains("error"));
+}

@@ -1,0 +1,114 @@
+//! Mirrored disks: each replica has its own copy, and a stale one is never used.
+
+use std::os::unix::fs::FileExt;
+
+use guests::Workload;
+use rustix::process::Signal;
+
+use crate::harness::{BuiltIn, LONG_TIMEOUT, Linux, Process, Scene};
+
+fn same(scene: &Scene, a: &str, b: &str) -> bool {
+    std::fs::read(scene.path(a)).unwrap() == std::fs::read(scene.path(b)).unwrap()
+}
+
+#[test]
+fn linux_loses_nothing_on_mirrors_whose_caches_die() {
+    let scene = Scene::new();
+    let Some(linux) = Linux::small(&scene) else { return };
+    let flags =
+        format!("--disk root.img,mode=mirror --volatile-cache --disk-delay 2ms {LONG_TIMEOUT}");
+    let pair = scene.start("pair", &format!("pair {} {flags}", linux.flags()));
+    pair.wait_console("root@guest");
+    pair.type_keys("echo; write-files 80; check-files 80\n");
+    pair.wait_console("wrote 3\n");
+    for _ in 0..3 {
+        pair.kill_primary();
+    }
+    pair.wait_console("checked 80");
+    pair.wait_protected();
+    pair.type_keys("poweroff\n");
+    pair.finish_in_agreement();
+    assert!(same(&scene, "root.img", "root.img.mirror1"));
+    Linux::check_written(&scene, "root.img", &pair.console(), 80);
+}
+
+#[test]
+fn a_joiner_copies_only_the_blocks_that_differ() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Read, 1 << 50, 1);
+    std::fs::copy(scene.path("disk.img"), scene.path("copy.img")).unwrap();
+    let copy = std::fs::File::options().write(true).open(scene.path("copy.img")).unwrap();
+    copy.write_all_at(b"scribble", 3 << 20).unwrap();
+
+    let flags = format!("--disk disk.img,mode=mirror --disk-delay 1ms {LONG_TIMEOUT}");
+    let (primary, address) = scene.primary("primary", &format!("{} {flags}", guest.flags()));
+    let backup = scene.backup("backup", &address, "--disk copy.img");
+    assert_eq!(primary.wait_event("protected", 1)["mirror_bytes"], 1 << 20);
+    primary.ask("stop");
+    backup.finish();
+    assert!(same(&scene, "disk.img", "copy.img"));
+}
+
+fn start(scene: &Scene, name: &str, guest: &BuiltIn, disk: &str) -> Process {
+    let flags = format!("--disk {disk},mode=mirror --disk-delay 2ms --wait 3m {LONG_TIMEOUT}");
+    let arbiter = scene.arbiter();
+    scene.start(name, &format!("primary --listen 127.0.0.1:0 {arbiter} {} {flags}", guest.flags()))
+}
+
+#[test]
+fn after_both_hosts_are_lost_a_stale_copy_is_refused_and_then_mended() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Write, 300, 1);
+    let first = start(&scene, "first", &guest, "disk.img");
+    let backup = scene.backup("backup", &first.address(), "--disk copy.img --disk-delay 2ms");
+    first.wait_console("write 15/");
+    first.signal(Signal::KILL);
+    backup.wait_event("takeover", 1);
+    let wrote = || backup.status()["statistics"]["disk_requests"].as_u64() > Some(5);
+    backup.wait_for("writes", || wrote().then_some(()));
+    backup.signal(Signal::KILL);
+    backup.wait();
+    assert!(!same(&scene, "disk.img", "copy.img"));
+
+    let before = std::fs::read(scene.path("disk.img")).unwrap();
+    let stale = start(&scene, "stale", &guest, "disk.img");
+    assert_eq!(stale.wait().code(), Some(2));
+    let message = stale.messages();
+    assert!(
+        message.contains("disk.img is a stale copy") && message.contains(&backup.pid().to_string())
+    );
+    assert!(std::fs::read(scene.path("disk.img")).unwrap() == before);
+
+    let idle = BuiltIn::new(&scene, Workload::Cpu, 1 << 50, 1);
+    let current = start(&scene, "current", &idle, "copy.img");
+    let mended = scene.backup("mended", &current.address(), "--disk disk.img");
+    assert_ne!(current.wait_event("protected", 1)["mirror_bytes"], 0);
+    current.ask("stop");
+    mended.finish();
+    assert!(same(&scene, "disk.img", "copy.img"));
+}
+
+#[test]
+fn no_write_completes_without_a_copy_until_the_arbiter_knows_it_is_stale() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Write, 60, 1);
+    let primary = start(&scene, "primary", &guest, "disk.img");
+    std::fs::copy(scene.path("disk.img"), scene.path("copy.img")).unwrap();
+    let backup = scene.backup("backup", &primary.address(), "--disk copy.img --disk-delay 300ms");
+    let counts = || {
+        let statistics = &primary.status()["statistics"];
+        (statistics["disk_requests"].as_u64(), statistics["disk_time"]["count"].as_u64())
+    };
+    primary.wait_event("started", 1);
+    primary.wait_for("a write in flight", || Some(counts()).filter(|(sent, done)| sent > done));
+    std::fs::rename(scene.path("arbiter"), scene.path("away")).unwrap();
+    backup.signal(Signal::KILL);
+    primary.wait_event("backend_failing", 1);
+    let held = counts();
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    assert_eq!(counts(), held);
+
+    std::fs::rename(scene.path("away"), scene.path("arbiter")).unwrap();
+    primary.finish();
+    guest.check_disk(&scene.path("disk.img"));
+}

@@ -1,0 +1,62 @@
+//! Checkpoint and hybrid modes lose as little as lockstep does.
+
+use fastrand::Rng;
+use guests::Workload;
+
+use crate::harness::{BuiltIn, LONG_TIMEOUT, Linux, Scene, seeds, sleep_up_to};
+
+fn linux_survives(flags: &str) {
+    for seed in seeds(1) {
+        let (scene, mut random) = (Scene::new(), Rng::with_seed(seed));
+        let Some(linux) = Linux::small(&scene) else { return };
+        let disk = "--disk root.img --volatile-cache --disk-delay 2ms";
+        let pair =
+            scene.start("pair", &format!("pair {} {disk} {flags} {LONG_TIMEOUT}", linux.flags()));
+        pair.wait_console("Linux version");
+        sleep_up_to(&mut random, 500);
+        pair.kill_primary();
+        pair.wait_console("root@guest");
+        pair.wait_protected();
+        pair.type_keys("echo; write-files 40; check-files 40\n");
+        pair.wait_console(&format!("wrote {}\n", random.u64(1..20)));
+        pair.kill_primary();
+        pair.wait_console("checked 40");
+        pair.wait_protected();
+        pair.type_keys("poweroff\n");
+        pair.finish_in_agreement();
+        Linux::check_written(&scene, "root.img", &pair.console(), 40);
+    }
+}
+
+#[test]
+fn linux_survives_in_checkpoint_mode() {
+    linux_survives("--mode checkpoint");
+}
+
+#[test]
+fn linux_survives_in_hybrid_mode() {
+    linux_survives("--mode hybrid");
+}
+
+#[test]
+fn linux_survives_in_verified_lockstep() {
+    linux_survives("--verified");
+}
+
+#[test]
+fn a_second_backup_follows_the_winner_in_every_mode() {
+    for mode in ["--mode lockstep", "--mode hybrid", "--mode checkpoint", "--verified"] {
+        let scene = Scene::new();
+        let guest = BuiltIn::new(&scene, Workload::Write, 300, 3);
+        let flags = format!("--disk disk.img --disk-delay 2ms --backups 2 --no-respawn {mode}");
+        let pair = scene.start("pair", &format!("pair {} {flags} {LONG_TIMEOUT}", guest.flags()));
+        pair.wait_console("write 30/");
+        pair.kill_primary();
+        // With no respawn, this is the other backup, and it had no state copy.
+        assert_eq!(pair.wait_protected()["join_ms"], 0.0, "{mode}");
+        pair.kill_primary();
+        pair.finish_in_agreement();
+        guest.check_console(&pair.console());
+        guest.check_disk(&scene.path("disk.img"));
+    }
+}
