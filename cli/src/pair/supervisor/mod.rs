@@ -4,6 +4,7 @@
 
 mod reports;
 
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use crate::api::{Request, client};
 use crate::host::child::{Child, Report, Reports};
 use crate::session::Session;
 
+const INSIST_INTERVAL: Duration = Duration::from_millis(200);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A backup that has said nothing for this long, beyond the machine's timeout, hangs.
 const HANG_PATIENCE: Duration = Duration::from_secs(10);
@@ -206,10 +208,11 @@ impl<'a> Supervisor<'a> {
             return self.abandon(None);
         }
         if let Some(primary) = self.primary() {
-            let socket = primary.entry.socket.clone();
             // If this primary fails first, its successor is asked.
-            let request = Request::Stop(Some(grace));
-            tokio::task::spawn_local(async move { client::call(&socket, &request).await });
+            tokio::task::spawn_local(insist(
+                primary.entry.socket.clone(),
+                Request::Stop(Some(grace)),
+            ));
         }
     }
 
@@ -251,5 +254,12 @@ impl<'a> Supervisor<'a> {
         };
         replica.verdict = Some(verdict);
         replica.child.kill();
+    }
+}
+
+/// Repeats a request for as long as the replica is there and too busy for it.
+async fn insist(socket: PathBuf, request: Request) {
+    while client::call(&socket, &request).await.is_err_and(|failure| !failure.is_unreachable()) {
+        tokio::time::sleep(INSIST_INTERVAL).await;
     }
 }
