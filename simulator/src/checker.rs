@@ -25,6 +25,8 @@ pub enum Violation {
     LostWrite {
         version: u64,
     },
+    /// A write of this former primary landed after a later one had released outputs.
+    Unfenced(NodeId),
     /// A backup differs from its primary, and no fault was injected into it.
     Diverged(NodeId),
     /// One correct replica refused another's message.
@@ -91,7 +93,16 @@ impl Checker {
         }
     }
 
-    pub fn check_disk(&mut self, disk: Block) {
+    /// A write of `node` has reached the disk.
+    pub fn landed(&mut self, node: NodeId, block: Block) {
+        self.check_disk(block);
+        let latest = self.cleared.iter().max_by_key(|(_, stretch)| *stretch);
+        if latest.is_some_and(|(&primary, _)| primary != node) {
+            self.report(Violation::Unfenced(node));
+        }
+    }
+
+    fn check_disk(&mut self, disk: Block) {
         if disk.version <= self.promised.version && disk != self.promised {
             self.report(Violation::LostWrite { version: self.promised.version });
         }

@@ -184,7 +184,7 @@ impl World {
             return;
         }
         self.env.disk.block = block;
-        self.env.checker.check_disk(block);
+        self.env.checker.landed(node, block);
         match &mut self.nodes[node].runtime {
             Some(runtime) => Arc::make_mut(runtime).inputs.push(Input::Completed),
             None => self.env.tally().late_writes += 1,
