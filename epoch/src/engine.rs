@@ -38,6 +38,35 @@ pub trait Engine {
 
     /// Named counts since the engine was built, such as VM exits or translated blocks.
     fn counters(&self) -> Vec<(&'static str, u64)>;
+
+    /// Replaces a debugger's points, at which a run returns [`Exit::Paused`] if it has budget
+    /// left. They change nothing that the guest can see. Returns whether this engine has them.
+    fn set_pause_points(&mut self, _points: &[PausePoint]) -> bool {
+        false
+    }
+
+    /// The point that the last run reached. No run goes on until it is taken.
+    fn take_pause(&mut self) -> Option<PausePoint> {
+        None
+    }
+}
+
+/// A range of linear addresses that a debugger is interested in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PausePoint {
+    pub on: PauseOn,
+    pub address: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PauseOn {
+    /// In front of an instruction that starts there.
+    Execute,
+    /// After an instruction that writes there.
+    Write,
+    /// After an instruction that reads or writes there.
+    Access,
 }
 
 /// The devices, as an engine sees them. Their time stands still during a run.
@@ -78,6 +107,8 @@ pub enum Exit {
     /// The bus asked for it.
     Requested,
     TripleFault,
+    /// A [`PausePoint`] was reached. The epoch goes on with the next run.
+    Paused,
     /// The state is sound, but no other replica can be expected to reach the same one.
     Inexact(Inexact),
 }

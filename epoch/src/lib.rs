@@ -9,7 +9,7 @@ pub mod ram;
 
 pub use clock::Clock;
 pub use cpu::CpuState;
-pub use engine::{Bus, Engine, EngineError, Exit, Inexact, Stop};
+pub use engine::{Bus, Engine, EngineError, Exit, Inexact, PauseOn, PausePoint, Stop};
 pub use model::Model;
 pub use page_set::PageSet;
 pub use ram::Ram;

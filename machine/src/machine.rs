@@ -160,7 +160,7 @@ impl Machine {
         self.note_activity(stop.exit)?;
 
         let paused = stop.exit == Exit::BudgetSpent && stop.executed == budget && budget < left;
-        if paused && !self.board.stop_requested() {
+        if (paused || stop.exit == Exit::Paused) && !self.board.stop_requested() {
             return Ok(None);
         }
         self.close_epoch()?;
@@ -173,7 +173,7 @@ impl Machine {
                 self.reboot()?;
                 EpochEnd::Rebooted
             }
-            (None, Exit::BudgetSpent | Exit::Requested) => EpochEnd::Full,
+            (None, Exit::BudgetSpent | Exit::Requested | Exit::Paused) => EpochEnd::Full,
             (None, Exit::Halted) => EpochEnd::Halted,
             (None, Exit::Inexact(why)) => EpochEnd::Inexact(why),
         }))

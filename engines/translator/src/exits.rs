@@ -223,7 +223,7 @@ impl Translator {
         let (size, intent, user) = (usize::from(usage.size), intent(usage.writes), self.is_user());
         let places = match visit.single {
             true => self.places(address, size, intent, user).map(Some),
-            false if self.has_debug_points() => Ok(None),
+            false if self.has_debug_points() || self.pauses.watches(address, size) => Ok(None),
             false => self.places_with(address, size, intent, user, Effects::OnData),
         };
         let Some(places) =

@@ -15,12 +15,13 @@ mod fetch;
 #[allow(unsafe_code)]
 mod host;
 mod mmu;
+mod pause;
 mod run;
 mod state;
 mod stretch;
 mod system;
 
-use epoch::{Bus, CpuState, Engine, EngineError, Model, Ram, Stop};
+use epoch::{Bus, CpuState, Engine, EngineError, Model, PausePoint, Ram, Stop};
 use proto::spec::Unit;
 
 use crate::cache::Cache;
@@ -33,6 +34,7 @@ use crate::host::gate::Gate;
 use crate::host::mapping::CodeMemory;
 use crate::host::memory::Memory;
 use crate::mmu::tlb::Tlb;
+use crate::pause::Pauses;
 use crate::run::Run;
 pub use crate::stretch::{Stretch, StretchEnd};
 
@@ -74,6 +76,7 @@ pub struct Translator {
     tlb: Tlb,
     cache: Cache,
     run: Run,
+    pauses: Pauses,
     /// The kind of code to go on in, and whether the next instruction must run alone.
     pace: Pace,
     needs_step: bool,
@@ -112,6 +115,7 @@ impl Translator {
             memory: Memory::new(ram),
             model,
             run: Run::default(),
+            pauses: Pauses::default(),
             pace: Pace::Fast,
             needs_step: false,
             lent: false,
@@ -159,6 +163,15 @@ impl Engine for Translator {
         // A page is marked when the TLB lets the guest write it.
         self.tlb.protect_all(&mut self.context.tables);
         Ok(())
+    }
+
+    fn set_pause_points(&mut self, points: &[PausePoint]) -> bool {
+        self.install_pause_points(points);
+        true
+    }
+
+    fn take_pause(&mut self) -> Option<PausePoint> {
+        self.pauses.reached.take()
     }
 
     fn unit(&self) -> Unit {

@@ -41,6 +41,8 @@ pub struct Run {
     pub in_last_branch: bool,
     idle_events: u32,
     last_event_at: u64,
+    /// The idle events before a pause, which the next run counts on from.
+    paused_events: u32,
 }
 
 impl Translator {
@@ -56,7 +58,7 @@ impl Translator {
     #[inline]
     pub(crate) fn execute(&mut self, budget: u64, bus: &mut dyn Bus) -> StretchEnd {
         self.lifetime += self.run.executed;
-        self.run = Run { budget, ..Run::default() };
+        self.run = Run { budget, idle_events: self.run.paused_events, ..Run::default() };
         self.absorb_outside_writes();
         let end = loop {
             if let Some(end) = self.turn(bus) {
@@ -80,6 +82,9 @@ impl Translator {
         }
         if self.run.executed == self.run.budget || self.is_spinning() {
             return Some(StretchEnd::Exit(Exit::BudgetSpent));
+        }
+        if self.pauses.stop_run((!takes).then_some(cpu.rip)) {
+            return Some(self.pause());
         }
         if takes {
             self.count_event();
@@ -105,6 +110,14 @@ impl Translator {
                 self.raise(fault, bus)
             }
         }
+    }
+
+    #[cold]
+    fn pause(&mut self) -> StretchEnd {
+        if self.run.last_event_at == self.run.executed {
+            self.run.paused_events = self.run.idle_events;
+        }
+        StretchEnd::Exit(Exit::Paused)
     }
 
     fn raise(&mut self, fault: Fault, bus: &mut dyn Bus) -> Option<StretchEnd> {
@@ -137,7 +150,7 @@ impl Translator {
         }
         let single = stepping
             || interrupt_follows
-            || debugging && self.has_breakpoint_in_page(cpu.rip)
+            || self.has_breakpoint_in_page(cpu.rip)
             || std::mem::take(&mut self.needs_step);
 
         // Both last for one instruction. Compiled code knows neither.

@@ -60,11 +60,13 @@ impl Translator {
     #[inline]
     pub(crate) fn has_breakpoint_in_page(&self, address: u64) -> bool {
         self.has_debug_points() && self.has_point_in_page(address, true)
+            || self.pauses.is_in_page(address, true)
     }
 
     #[inline]
     pub(crate) fn has_watchpoint_in_page(&self, address: u64) -> bool {
         self.has_debug_points() && self.has_point_in_page(address, false)
+            || self.pauses.is_in_page(address, false)
     }
 
     /// Raises #DB in front of an instruction that has a breakpoint.
@@ -79,6 +81,7 @@ impl Translator {
     /// Arranges #DB after the instruction if its access has a breakpoint.
     #[inline]
     pub(crate) fn check_watchpoints(&mut self, address: u64, bytes: usize, intent: Intent) {
+        self.pauses.note_access(address, bytes, intent);
         if !self.has_debug_points() {
             return;
         }
