@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::bounded::at_most;
 use crate::log::Batch;
+use crate::spec::MAX_DISKS;
 use crate::wire::{Description, Transfer};
 
 pub const SNAPSHOT_MAGIC: [u8; 8] = *b"UNDSNAP\n";
@@ -18,6 +20,7 @@ pub enum Item {
         machine_model: u32,
         description: Description,
         /// In a snapshot, a hash of each disk's contents.
+        #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
         disk_digests: Vec<u128>,
     },
     Transfer(Transfer),

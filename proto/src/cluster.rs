@@ -2,10 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::bounded::at_most;
+use crate::spec::MAX_DISKS;
+
 /// Version of the arbiter's stored record.
 pub const RECORD_VERSION: u32 = 1;
 /// The most members of one machine, its primary included.
 pub const MAX_MEMBERS: usize = 5;
+/// The most former primaries that wait to be fenced. Each takes a takeover that never finished.
+pub const MAX_UNFENCED: usize = 1024;
 
 /// Names one attempt of one process to be a replica. It is random, and never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -33,6 +38,7 @@ pub struct Member {
     pub address: Option<String>,
     pub process: ProcessIdentity,
     /// Its copies of the mirrored disks. A copy is current only while a member holds it.
+    #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
     pub copies: Vec<CopyId>,
 }
 
@@ -42,8 +48,10 @@ pub struct Record {
     pub generation: u64,
     pub primary: Member,
     /// The only replicas that may take over.
+    #[serde(deserialize_with = "at_most::<MAX_MEMBERS, _, _>")]
     pub backups: Vec<Member>,
     /// Former primaries that nobody has yet confirmed as fenced. Whoever goes live fences them all.
+    #[serde(deserialize_with = "at_most::<MAX_UNFENCED, _, _>")]
     pub unfenced: Vec<Member>,
     /// The machine ended in good order: nobody may take over, and it may be started anew.
     pub ended: bool,

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod archive;
+pub mod bounded;
 pub mod cluster;
 pub mod io;
 pub mod log;

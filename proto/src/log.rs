@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::bounded::at_most;
 use crate::cluster::ReplicaId;
 use crate::io::Input;
 
@@ -16,6 +17,10 @@ pub const MAX_STATE_BYTES: usize = 64 << 20;
 pub const MAX_CHECKED_PAGES: u32 = 1024;
 /// The most epochs in one [`Batch`].
 pub const MAX_BATCH_EPOCHS: u64 = 1 << 20;
+/// The most records in one [`Batch`]. A primary ships a batch at a third of this.
+pub const MAX_BATCH_RECORDS: usize = 1 << 16;
+/// The most parts of the state that one [`Record::Check`] names.
+pub const MAX_CHECKED_PARTS: usize = 256;
 /// The most packets that one [`Entry::Commit`] carries.
 pub const MAX_HELD_PACKETS: usize = 2048;
 /// How many console clients' input positions are remembered.
@@ -29,6 +34,7 @@ pub enum Entry {
     Piece(Piece),
     /// `held` are the packets that had not left the gate when the state was taken.
     Commit {
+        #[serde(deserialize_with = "at_most::<MAX_HELD_PACKETS, _, _>")]
         held: Vec<Packet>,
     },
 }
@@ -46,6 +52,7 @@ pub enum Scope {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Batch {
+    #[serde(deserialize_with = "at_most::<MAX_BATCH_RECORDS, _, _>")]
     pub records: Vec<Record>,
     /// The machine's chained digest after the last record.
     pub digest: u64,
@@ -67,6 +74,7 @@ pub enum Record {
         first_page: u32,
         pages: u32,
         memory: u64,
+        #[serde(deserialize_with = "at_most::<MAX_CHECKED_PARTS, _, _>")]
         state: Vec<u16>,
     },
     /// The primary ran an epoch that no backup can reproduce.
@@ -89,7 +97,9 @@ pub enum Piece {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pages {
+    #[serde(deserialize_with = "at_most::<MAX_PAGES_A_PIECE, _, _>")]
     pub zero: Vec<u32>,
+    #[serde(deserialize_with = "at_most::<MAX_PAGES_A_PIECE, _, _>")]
     pub numbers: Vec<u32>,
     /// The contents of `numbers`, in order: one LZ4 block if `compressed`.
     pub data: Bytes,
@@ -117,6 +127,7 @@ pub struct State {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
     /// The latest to type comes last.
+    #[serde(deserialize_with = "at_most::<MAX_TYPISTS, _, _>")]
     pub typists: Vec<Typist>,
     pub shown: Shown,
     pub takeovers: u64,
@@ -148,7 +159,9 @@ impl Entry {
                 Self::Batch(batch) => batch.records.iter().map(Record::weight).sum(),
                 Self::Begin(_) => 0,
                 Self::Piece(piece) => piece.weight(),
-                Self::Commit { held } => held.iter().map(|packet| packet.frame.len()).sum(),
+                Self::Commit { held } => {
+                    held.iter().map(|packet| size_of::<Packet>() + packet.frame.len()).sum()
+                }
             }
     }
 }
@@ -164,6 +177,8 @@ impl Record {
                     | Input::Packet { frame: bytes, .. }
                     | Input::Disk { result: Data(bytes), .. },
                 ) => bytes.len(),
+                Self::Check { state, .. } => size_of_val(state.as_slice()),
+                Self::Inexact { cause } | Self::Suspect { cause } => cause.len(),
                 _ => 0,
             }
     }

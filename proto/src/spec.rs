@@ -3,6 +3,8 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::bounded::at_most;
+
 /// Version of the processor and devices that a guest sees, and of their saved state.
 pub const MACHINE_MODEL: u32 = 1;
 
@@ -22,7 +24,9 @@ pub struct MachineSpec {
     pub tsc_khz: u32,
     /// The real-time clock at guest time zero, in nanoseconds since 1970.
     pub boot_unix_nanos: u64,
+    #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
     pub disks: Vec<DiskSpec>,
+    #[serde(deserialize_with = "at_most::<MAX_NICS, _, _>")]
     pub nics: Vec<NicSpec>,
 }
 

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::cluster::{CopyId, Member, ReplicaId};
+use crate::bounded::{at_most, maybe_at_most};
+use crate::cluster::{CopyId, MAX_MEMBERS, Member, ReplicaId};
 use crate::io::{DiskOp, RequestId};
 use crate::log::{Entry, Piece};
 use crate::protocol::Message;
 use crate::settings::{DiskMode, Mode, Processor, Protocol};
-use crate::spec::MachineSpec;
+use crate::spec::{MAX_DISKS, MAX_NICS, MachineSpec};
 
 /// The most page hashes in one [`Damage`], which must fit a frame.
 pub const MAX_DAMAGE_HASHES: usize = 1 << 18;
@@ -36,7 +37,7 @@ pub enum Welcome {
     /// Answered by a [`Verdict`].
     Offer(Box<Offer>),
     /// This replica is not the primary now. These are the members that it knows of.
-    Elsewhere(Vec<String>),
+    Elsewhere(#[serde(deserialize_with = "at_most::<MAX_MEMBERS, _, _>")] Vec<String>),
     Refused(String),
 }
 
@@ -44,6 +45,7 @@ pub enum Welcome {
 pub enum Verdict {
     /// [`Frame`]s follow.
     Accept {
+        #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
         copies: Vec<CopyId>,
     },
     Decline(String),
@@ -63,6 +65,7 @@ pub struct Description {
     /// The guest is the built-in one.
     pub built_in: bool,
     /// One for each of the spec's disks.
+    #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
     pub disk_modes: Vec<DiskMode>,
 }
 
@@ -75,7 +78,9 @@ pub struct Offer {
     pub arbiter: String,
     pub timeout_micros: u64,
     /// As bytes, since a path need not be text.
+    #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
     pub disk_paths: Vec<Vec<u8>>,
+    #[serde(deserialize_with = "at_most::<MAX_NICS, _, _>")]
     pub ports: Vec<Port>,
 }
 
@@ -125,7 +130,10 @@ pub enum Mirror {
         first_block: u64,
         blocks: u64,
     },
-    Hashes(Vec<u128>),
+    Hashes(
+        #[serde(deserialize_with = "at_most::<{ HASHED_BLOCKS_A_FRAME as usize }, _, _>")]
+        Vec<u128>,
+    ),
 }
 
 /// A backup asks for a repair.
@@ -133,6 +141,7 @@ pub enum Mirror {
 pub struct Damage {
     pub cause: String,
     /// Each page that it has changed, with its hash; `None` if they are too many.
+    #[serde(deserialize_with = "maybe_at_most::<MAX_DAMAGE_HASHES, _, _>")]
     pub hashes: Option<Vec<(u32, u64)>>,
 }
 
@@ -151,7 +160,7 @@ pub enum ToConsole {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FromConsole {
     /// The members' addresses. Sent when they change, and as a heartbeat.
-    Members(Vec<String>),
+    Members(#[serde(deserialize_with = "at_most::<MAX_MEMBERS, _, _>")] Vec<String>),
     /// This replica takes keys from now on.
     Live,
     Output {

@@ -1,5 +1,6 @@
 //! The saved form of all the virtio devices.
 
+use proto::bounded::at_most;
 use proto::spec::{DiskBus, DiskSpec, NicSpec};
 use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemory;
@@ -17,7 +18,9 @@ use crate::StateError;
 pub struct VirtioState {
     pub rng: RngState,
     pub scsi: ScsiState,
+    #[serde(deserialize_with = "at_most::<{ proto::spec::MAX_DISKS }, _, _>")]
     pub blks: Vec<BlkState>,
+    #[serde(deserialize_with = "at_most::<{ proto::spec::MAX_NICS }, _, _>")]
     pub nets: Vec<NetState>,
     pub requests: RequestsState,
 }

@@ -15,6 +15,8 @@ use super::{HEARTBEAT, SILENCE};
 use crate::{ConsolePipes, Error, host};
 
 const REDIAL: Duration = Duration::from_millis(100);
+/// Only a replica that ignores the window sends so much that has not been shown.
+const MAX_UNSHOWN_BYTES: usize = 16 * CONSOLE_WINDOW as usize;
 const MAX_ADDRESSES: usize = 32;
 
 /// What the client has received and sent, whichever replica it came from.
@@ -53,7 +55,7 @@ impl Tape {
 
     fn take(&mut self, peer: &mut Peer, message: FromConsole) {
         match message {
-            FromConsole::Live => peer.keys_sent = Some(self.typed),
+            FromConsole::Live => _ = peer.keys_sent.get_or_insert(self.typed),
             FromConsole::Output { offset, bytes } => {
                 // A client that comes late starts wherever the replica's history does.
                 if self.unshown.is_empty() {
@@ -61,7 +63,9 @@ impl Tape {
                 }
                 let have = self.shown.saturating_add(self.unshown.len() as u64);
                 let fresh = have.checked_sub(offset).and_then(|old| bytes.get(old as usize..));
-                self.unshown.extend_from_slice(fresh.unwrap_or_default());
+                if self.unshown.len() < MAX_UNSHOWN_BYTES {
+                    self.unshown.extend_from_slice(fresh.unwrap_or_default());
+                }
             }
             FromConsole::Typed(through) => {
                 let count =

@@ -8,6 +8,9 @@ use super::guest::Guest;
 use super::mailbox::Gated;
 use crate::Error;
 
+/// A primary ends a batch as soon as an output waits, so only a hostile one comes near this.
+const MAX_BATCH_OUTPUTS: usize = 1 << 17;
+
 /// Why a batch was not reproduced.
 pub(crate) enum Mismatch {
     /// The digests differ. `cause` is one word for statistics.
@@ -94,6 +97,9 @@ impl Reproducer {
             let end = guest.machine.run_epoch().map_err(Error::failure)?;
             guest.collect_outputs(&mut self.outputs);
             guest.note_progress();
+            if self.outputs.len() > MAX_BATCH_OUTPUTS {
+                return differs("log", format!("a batch has over {MAX_BATCH_OUTPUTS} outputs"));
+            }
             if let EpochEnd::Inexact(inexact) = end {
                 if !may_match(inexact) {
                     return Err(Mismatch::Inexact { cause: inexact.to_string() });

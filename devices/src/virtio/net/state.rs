@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use proto::bounded::at_most;
 use proto::io::MAX_FRAME_BYTES;
 use proto::spec::NicSpec;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ use crate::virtio::transport::{Transport, TransportState};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetState {
     transport: TransportState,
+    #[serde(deserialize_with = "at_most::<{ super::MAX_BACKLOG }, _, _>")]
     backlog: VecDeque<Bytes>,
 }
 

@@ -1,5 +1,6 @@
 //! The saved form of the outstanding requests, with the data of their writes.
 
+use proto::bounded::at_most;
 use proto::io::{DiskOp, DiskRequest, MAX_OUTSTANDING_BYTES, MAX_OUTSTANDING_REQUESTS};
 use proto::spec::DiskSpec;
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,7 @@ use crate::{MAX_COUNTER, StateError};
 pub struct RequestsState {
     pub(super) next_id: u64,
     /// In the order of their ids.
+    #[serde(deserialize_with = "at_most::<{ proto::io::MAX_OUTSTANDING_REQUESTS }, _, _>")]
     pub(super) pending: Vec<Pending>,
 }
 

@@ -1,14 +1,19 @@
 //! The transport's saved form.
 
+use proto::bounded::at_most;
 use serde::{Deserialize, Serialize};
 use virtio_queue::{Queue, QueueState};
 
 use super::{Identity, QUEUE_SIZE, Transport};
 use crate::StateError;
 
+/// More than any of our devices has.
+const MAX_QUEUES: usize = 8;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TransportState {
     pub(super) registers: Registers,
+    #[serde(deserialize_with = "at_most::<MAX_QUEUES, _, _>")]
     pub(super) queues: Vec<SavedQueue>,
 }
 
