@@ -57,6 +57,7 @@ async fn execute(command: Command) -> Result<(), Error> {
         Command::Doctor(flags) => doctor::run(flags).await,
         Command::Keygen { file } => tools::keygen(&file),
         Command::Completions { shell } => tools::completions(shell),
+        Command::FenceHelper { command } => vmm::FenceHelper::serve(&command).await,
         Command::ScratchFolder => host::scratch::keep(),
     }
 }

@@ -6,7 +6,7 @@ use clap::Args;
 use proto::cluster::MAX_MEMBERS;
 use serde_json::{Value, json};
 use vmm::config::{Role, Start};
-use vmm::{Config, Error, Event, Handle};
+use vmm::{Config, Error, Event, FenceHelper, Handle};
 
 use crate::api::{Failure, Request, Service};
 use crate::args::flags::{ClusterFlags, HostFlags, LaunchFlags, ListenFlags, SessionFlags};
@@ -111,6 +111,10 @@ async fn serve(config: Config, mut setup: Setup, flags: &SessionFlags) -> Result
     let stop_timeout = session::stop_timeout(flags, &config);
     let (mut session, pipes) = Session::open(flags, stop_timeout, handle.clone())?;
     controls.console = pipes;
+    if !flags.no_seccomp {
+        controls.fence_helper = config.fence.as_deref().map(start_fence_helper).transpose()?;
+        vmm::confine()?;
+    }
     let mut report = |session: &mut Session, event: Event| {
         session.journal.record(&event);
         session.observe(&event);
@@ -144,6 +148,12 @@ async fn serve(config: Config, mut setup: Setup, flags: &SessionFlags) -> Result
     setup.networks.clear();
     session.close().await;
     result
+}
+
+fn start_fence_helper(command: &str) -> Result<FenceHelper, Error> {
+    let mut program = crate::host::child::this_program();
+    program.args(["fence-helper", "--", command]);
+    FenceHelper::start(program)
 }
 
 impl Service for Handle {

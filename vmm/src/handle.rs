@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{Error, Event, Status};
+use crate::{Error, Event, FenceHelper, Status};
 
 const MAX_WAITING_COMMANDS: usize = 64;
 
@@ -78,6 +78,8 @@ pub struct Controls {
     pub(crate) events: mpsc::UnboundedSender<Event>,
     /// Carries the guest's console while this replica is live.
     pub console: Option<ConsolePipes>,
+    /// Runs the fence command, where this process is confined and cannot.
+    pub fence_helper: Option<FenceHelper>,
 }
 
 #[derive(Clone)]
@@ -90,7 +92,11 @@ impl Handle {
     pub fn new() -> (Self, Controls, mpsc::UnboundedReceiver<Event>) {
         let (commands, receiver) = mpsc::channel(MAX_WAITING_COMMANDS);
         let (sender, events) = mpsc::unbounded_channel();
-        (Self { commands }, Controls { commands: receiver, events: sender, console: None }, events)
+        (
+            Self { commands },
+            Controls { commands: receiver, events: sender, console: None, fence_helper: None },
+            events,
+        )
     }
 
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, Error> {

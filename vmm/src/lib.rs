@@ -7,10 +7,12 @@
 
 mod claim;
 pub mod config;
+mod confine;
 mod console;
 mod engine;
 mod error;
 mod event;
+mod fence_helper;
 mod handle;
 mod host;
 mod join;
@@ -27,11 +29,13 @@ mod transfer;
 mod vcpu;
 
 pub use config::Config;
+pub use confine::confine;
 pub use console::follow_console;
 pub use error::Error;
 pub use event::{Event, EventKind};
+pub use fence_helper::FenceHelper;
 pub use handle::{ConsolePipes, Controls, Fault, Handle, Outcome};
 pub use launch::check;
 pub use run::run;
 pub use status::{Delays, Standing, Statistics, Status};
-pub use store::{Replayed, replay};
+pub use store::{Debugger, Replayed, replay};

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use transport::{Key, Listener, Reader, Writer};
 
 use crate::handle::Command;
-use crate::{Config, ConsolePipes, Controls, Error, Event, EventKind, host};
+use crate::{Config, ConsolePipes, Controls, Error, Event, EventKind, FenceHelper, host};
 
 /// How long a peer that has the key may take to say what it wants.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -52,12 +52,13 @@ pub(crate) struct Site {
     pub commands: mpsc::Receiver<Command>,
     pub callers: mpsc::Receiver<Caller>,
     pub console: Option<ConsolePipes>,
+    pub fence_helper: Option<FenceHelper>,
     _doorman: JoinSet<()>,
 }
 
 impl Site {
     pub(crate) fn open(config: Config, controls: Controls) -> Result<Self, Error> {
-        let Controls { commands, events, console } = controls;
+        let Controls { commands, events, console, fence_helper } = controls;
         let events = Events(events);
         let key = config.key.as_ref().map(Key::load).transpose().map_err(Error::input)?;
         let (sender, callers) = mpsc::channel(MAX_WAITING_CALLERS);
@@ -70,7 +71,7 @@ impl Site {
             doorman.spawn(admit(listener, sender));
         }
         let place = Place { config, key, events, local };
-        Ok(Self { place, commands, callers, console, _doorman: doorman })
+        Ok(Self { place, commands, callers, console, fence_helper, _doorman: doorman })
     }
 }
 

@@ -77,7 +77,8 @@ The machine must have been started with --allow-faults.";
 pub const REPLAY: &str = "\
 Examples:
   understudy run --workload write --record write.rec
-  understudy replay write.rec";
+  understudy replay write.rec
+  understudy replay write.rec --gdb 127.0.0.1:1234";
 
 pub const DOCTOR: &str = "\
 Examples:

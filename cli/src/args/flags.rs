@@ -209,6 +209,9 @@ pub struct SessionFlags {
     /// How long the guest gets to obey its power button [default: 10s; 0 for the built-in guest]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     pub stop_timeout: Option<Duration>,
+    /// Do not confine replicas with the seccomp filter
+    #[arg(long)]
+    pub no_seccomp: bool,
     /// Accept `understudy inject`
     #[arg(long, help_heading = "Testing")]
     pub allow_faults: bool,

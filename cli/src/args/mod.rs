@@ -78,6 +78,9 @@ pub enum Command {
     /// Hold a temporary folder until standard input ends
     #[command(hide = true)]
     ScratchFolder,
+    /// Run a fence command whenever the replica on standard input asks
+    #[command(hide = true)]
+    FenceHelper { command: String },
 }
 
 /// Prints and exits if the arguments ask for help or for the version.

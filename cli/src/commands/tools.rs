@@ -32,6 +32,12 @@ pub struct ConsoleFlags {
 pub struct ReplayFlags {
     /// A file that --record made
     file: PathBuf,
+    /// Wait for gdb at a loopback HOST:PORT, or at the path of a new Unix socket
+    #[arg(long, value_name = "ADDR")]
+    gdb: Option<String>,
+    /// Do not confine the replay with the seccomp filter
+    #[arg(long)]
+    no_seccomp: bool,
 }
 
 pub async fn console(flags: ConsoleFlags) -> Result<(), Error> {
@@ -54,7 +60,22 @@ pub async fn console(flags: ConsoleFlags) -> Result<(), Error> {
 }
 
 pub fn replay(flags: &ReplayFlags) -> Result<(), Error> {
-    let replayed = vmm::replay(&flags.file, &mut std::io::stdout())?;
+    if !flags.no_seccomp {
+        vmm::confine()?;
+    }
+    let mut console = std::io::stdout();
+    let replayed = match &flags.gdb {
+        None => vmm::replay(&flags.file, &mut console)?,
+        Some(address) => {
+            let debugger = vmm::Debugger::open(&flags.file, address, &mut console)?;
+            complain(format_args!("waiting for gdb: target remote {}", debugger.address()));
+            let Some(replayed) = debugger.serve()? else {
+                complain("gdb ended the replay");
+                return Ok(());
+            };
+            replayed
+        }
+    };
     let (epochs, instructions, digest) = (replayed.epochs, replayed.instructions, replayed.digest);
     let extent = if replayed.complete { "" } else { "; the recording stops short there" };
     complain(format_args!(

@@ -77,7 +77,7 @@ pub async fn run(mut flags: Flags) -> Result<(), Error> {
     let follower = pipes.map(|pipes| follow(addresses, config.key.clone(), pipes));
     let result = async {
         provide_arbiter(&mut config, &setup)?;
-        let plan = Plan::new(config, flags.session.allow_faults, setup.scratch.path("")?);
+        let plan = Plan::new(config, &flags.session, setup.scratch.path("")?);
         let (backups, respawn) = (flags.backups.into(), !flags.no_respawn);
         Supervisor::new(plan, backups, respawn, publisher, &mut session).run().await
     };

@@ -11,13 +11,14 @@ use vmm::Config;
 use vmm::config::{DEFAULT_TIMEOUT, DiskConfig, Launch, Role, Simulation, Source, Start};
 
 use crate::args::devices::{spell_disk, spell_net};
-use crate::args::flags::{ExecutionFlags, flag};
+use crate::args::flags::{ExecutionFlags, SessionFlags, flag};
 use crate::args::units::spell_duration;
 
 pub struct Plan {
     /// The first primary's.
     config: Config,
     allow_faults: bool,
+    no_seccomp: bool,
     folder: PathBuf,
     /// How many replicas have been planned.
     planned: u64,
@@ -45,8 +46,9 @@ fn copy_in_seat(path: &Path, seat: usize) -> PathBuf {
 }
 
 impl Plan {
-    pub fn new(config: Config, allow_faults: bool, folder: PathBuf) -> Self {
-        Self { config, allow_faults, folder, planned: 0, recording: 0 }
+    pub fn new(config: Config, session: &SessionFlags, folder: PathBuf) -> Self {
+        let SessionFlags { allow_faults, no_seccomp, .. } = *session;
+        Self { config, allow_faults, no_seccomp, folder, planned: 0, recording: 0 }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -111,6 +113,7 @@ impl Plan {
             flag("disk", spell_disk(&DiskConfig { path, ..*disk }))
         }));
         arguments.extend(volatile_cache.then(|| "--volatile-cache".into()));
+        arguments.extend(self.no_seccomp.then(|| "--no-seccomp".into()));
         arguments.extend(self.allow_faults.then(|| "--allow-faults".into()));
         arguments.extend(["--no-console".into(), flag("api-socket", &socket)]);
         Invocation { arguments, socket }

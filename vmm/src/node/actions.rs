@@ -108,8 +108,9 @@ impl Node<'_> {
 
     fn fence(&mut self, victims: Vec<Member>) {
         let (command, storage) = (self.site.place.config.fence.clone(), self.storage.clone());
+        let helper = self.site.fence_helper.clone();
         self.spawn(async move {
-            let outcome = fence_all(&victims, command.as_deref(), &storage).await;
+            let outcome = fence_all(&victims, command.as_deref(), helper, &storage).await;
             if outcome.is_err() {
                 tokio::time::sleep(FENCE_BACKOFF).await;
             }
@@ -160,9 +161,14 @@ impl Node<'_> {
 async fn fence_all(
     victims: &[Member],
     command: Option<&str>,
+    helper: Option<crate::FenceHelper>,
     disks: &Storage,
 ) -> Result<(), String> {
     for victim in victims {
+        if let Some(helper) = &helper {
+            helper.fence(victim, FENCE_TIMEOUT).await?;
+            continue;
+        }
         let outcome = match command {
             Some(command) => fence::run_command(command, victim, FENCE_TIMEOUT).await,
             None if !disks.needs_fence() => Ok(()),

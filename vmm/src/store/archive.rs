@@ -54,6 +54,13 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    pub(super) fn new(file: File, kind: Kind) -> io::Result<Self> {
+        let mut file = BufWriter::new(file);
+        file.write_all(&kind.magic())?;
+        file.write_all(&ARCHIVE_VERSION.to_le_bytes())?;
+        Ok(Self { file, checksum: 0 })
+    }
+
     /// Writes all that comes before a recording's batches.
     pub(super) fn start(
         file: File,
@@ -62,9 +69,7 @@ impl Writer {
         disk_digests: Vec<u128>,
     ) -> io::Result<Self> {
         let Still { description, image, ram, used, state } = machine;
-        let mut writer = Self { file: BufWriter::new(file), checksum: 0 };
-        writer.file.write_all(&kind.magic())?;
-        writer.file.write_all(&ARCHIVE_VERSION.to_le_bytes())?;
+        let mut writer = Self::new(file, kind)?;
         writer.add(&Item::Header { machine_model: MACHINE_MODEL, description, disk_digests })?;
         let pieces = pages::pack(&ram, &used).map(Piece::Pages).chain(state).map(Transfer::Piece);
         for transfer in image_parts(&image).into_iter().chain(pieces).chain([Transfer::Commit]) {
@@ -74,11 +79,14 @@ impl Writer {
     }
 
     pub(super) fn add(&mut self, item: &Item) -> io::Result<()> {
-        let bytes = postcard::to_stdvec(item).map_err(io::Error::other)?;
+        self.add_encoded(&postcard::to_stdvec(item).map_err(io::Error::other)?)
+    }
+
+    pub(super) fn add_encoded(&mut self, bytes: &[u8]) -> io::Result<()> {
         assert!(bytes.len() <= MAX_ITEM_BYTES, "an item of {} bytes", bytes.len());
-        self.checksum = xxh3_64_with_seed(&bytes, self.checksum);
+        self.checksum = xxh3_64_with_seed(bytes, self.checksum);
         self.file.write_all(&(bytes.len() as u32).to_le_bytes())?;
-        self.file.write_all(&bytes)?;
+        self.file.write_all(bytes)?;
         self.file.write_all(&self.checksum.to_le_bytes())
     }
 
@@ -116,7 +124,7 @@ impl Reader {
         }
         let version = u32::from_le_bytes(reader.array().map_err(|_| reader.cut_short())?);
         if version != ARCHIVE_VERSION {
-            return Err(reader.too_new("format", version, ARCHIVE_VERSION));
+            return Err(reader.other_version("format", version, ARCHIVE_VERSION));
         }
         Ok(reader)
     }
@@ -136,11 +144,11 @@ impl Reader {
         self.damaged("it is cut short")
     }
 
-    fn too_new(&self, what: &str, found: u32, known: u32) -> Error {
+    fn other_version(&self, what: &str, found: u32, known: u32) -> Error {
         let (name, path) = (self.kind.name(), self.path.display());
         Error::input(format!(
             "the {name} {path} has {what} version {found}, and this build reads version {known}; \
-             use a later build"
+             use the build that wrote it"
         ))
     }
 
@@ -174,7 +182,7 @@ impl Reader {
             return Err(self.damaged("it has no header"));
         };
         if machine_model != MACHINE_MODEL {
-            return Err(self.too_new("machine model", machine_model, MACHINE_MODEL));
+            return Err(self.other_version("machine model", machine_model, MACHINE_MODEL));
         }
         let mut assembler = Assembler::new(description).map_err(|how| self.damaged(how))?;
         loop {
@@ -184,6 +192,14 @@ impl Reader {
             if assembler.add(&transfer).map_err(|how| self.damaged(how))? {
                 return Ok((assembler.finish(), disk_digests));
             }
+        }
+    }
+
+    /// Nothing may follow the last item.
+    pub(super) fn expect_end(&mut self) -> Result<(), Error> {
+        match self.array::<1>() {
+            Ok(_) => Err(self.damaged("bytes follow its end")),
+            Err(_) => Ok(()),
         }
     }
 

@@ -1,9 +1,12 @@
-//! Machines in files: snapshots and recordings.
+//! Machines in files: snapshots, recordings, and their replay with or without gdb.
 
 mod archive;
+mod gdb;
+mod playback;
 mod recording;
 pub(crate) mod snapshot;
 
 pub(crate) use archive::Still;
+pub use gdb::Debugger;
+pub use playback::{Replayed, replay};
 pub(crate) use recording::Recorder;
-pub use recording::{Replayed, replay};

@@ -93,14 +93,21 @@ pub(crate) fn save(
     write().map_err(|error| Error::Failure(failed(error)))
 }
 
-/// Reads a snapshot, and checks that `disks` hold what its machine's disks held.
-pub(crate) fn load(path: &Path, disks: &[DiskConfig]) -> Result<Blueprint, Error> {
+/// The machine in a snapshot, and a digest of each of its disks.
+pub(super) fn read(path: &Path) -> Result<(Blueprint, Vec<u128>), Error> {
     let mut reader = Reader::open(path, Kind::Snapshot)?;
     let (blueprint, digests) = reader.machine()?;
-    let expected = &blueprint.description.spec.disks;
-    if reader.required()? != Item::End || digests.len() != expected.len() {
+    if reader.required()? != Item::End || digests.len() != blueprint.description.spec.disks.len() {
         return Err(reader.damaged("it does not end where it should"));
     }
+    reader.expect_end()?;
+    Ok((blueprint, digests))
+}
+
+/// Reads a snapshot, and checks that `disks` hold what its machine's disks held.
+pub(crate) fn load(path: &Path, disks: &[DiskConfig]) -> Result<Blueprint, Error> {
+    let (blueprint, digests) = read(path)?;
+    let expected = &blueprint.description.spec.disks;
     let path = path.display();
     if disks.len() != expected.len() {
         let (had, given) = (expected.len(), disks.len());

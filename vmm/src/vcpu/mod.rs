@@ -26,6 +26,7 @@ use proto::spec::BootImage;
 use proto::wire::Description;
 use tokio::sync::{mpsc, oneshot};
 
+pub(crate) use self::fault::translate;
 use self::follow::Follower;
 pub(crate) use self::guest::Guest;
 use self::lead::Leader;

@@ -1,0 +1,106 @@
+//! Confines this process with a seccomp filter. `docs/security.md` says what that is worth.
+
+mod allowlist;
+mod names;
+mod violation;
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
+
+use self::allowlist::Rules;
+use crate::Error;
+
+/// From now on, a system call that no replica needs ends this process, whichever thread makes it.
+///
+/// No program can be started afterwards: start a [`FenceHelper`](crate::FenceHelper) first.
+pub fn confine() -> Result<(), Error> {
+    install().map_err(|error| {
+        Error::failure(format!(
+            "cannot confine this process: {error}; use a kernel with seccomp, or --no-seccomp"
+        ))
+    })
+}
+
+fn install() -> Result<(), seccompiler::Error> {
+    let absent = SeccompAction::Errno(libc::ENOSYS as u32);
+    let filters = [
+        compile(allowlist::absent(), absent, SeccompAction::Allow)?,
+        // This one comes last, since it forbids adding filters.
+        compile(allowlist::allowed()?, SeccompAction::Allow, SeccompAction::Trap)?,
+    ];
+    violation::report_from_now_on();
+    filters.iter().try_for_each(|filter| seccompiler::apply_filter_all_threads(filter))
+}
+
+fn compile(
+    rules: Rules,
+    listed: SeccompAction,
+    others: SeccompAction,
+) -> Result<BpfProgram, seccompiler::BackendError> {
+    SeccompFilter::new(rules, others, listed, TargetArch::x86_64)?.try_into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
+    use std::process::{Command, Output};
+
+    use super::*;
+
+    /// Tells a copy of the test program what to do once it is confined.
+    const DEED: &str = "UNDERSTUDY_TEST_DEED";
+    const TEST: &str = "confine::tests::a_forbidden_call_ends_the_process_and_is_named";
+
+    fn ordinary_work() {
+        use std::net::{TcpListener, ToSocketAddrs};
+        assert!("localhost:1".to_socket_addrs().unwrap().next().is_some());
+        TcpListener::bind("127.0.0.1:0").unwrap().set_nonblocking(true).unwrap();
+        tempfile::tempdir().unwrap().close().unwrap();
+        assert!(std::thread::spawn(|| std::panic::resume_unwind(Box::new(()))).join().is_err());
+        assert!(!std::backtrace::Backtrace::force_capture().to_string().is_empty());
+    }
+
+    /// Each call's arguments make it fail harmlessly, should the filter let it pass.
+    fn commit(deed: &str) {
+        let call = |number, first: i64, second: i64| {
+            // SAFETY: none of the calls below is given memory to touch.
+            unsafe { libc::syscall(number, first, second, 0, 0) };
+        };
+        match deed {
+            "nothing" => ordinary_work(),
+            "execve" => drop(Command::new("/nonexistent").exec()),
+            "clone" => call(libc::SYS_clone, libc::CLONE_SIGHAND.into(), 0),
+            "ptrace" => call(libc::SYS_ptrace, libc::PTRACE_PEEKDATA.into(), 0),
+            "ioctl" => call(libc::SYS_ioctl, -1, libc::TIOCSTI as i64),
+            "socket" => call(libc::SYS_socket, libc::AF_PACKET.into(), -1),
+            "kill" => call(libc::SYS_kill, std::os::unix::process::parent_id().into(), 0),
+            _ => unreachable!("{deed}"),
+        }
+    }
+
+    fn outcome_of(deed: &str) -> Output {
+        let mut copy = Command::new(std::env::current_exe().unwrap());
+        copy.args(["--exact", TEST]).env(DEED, deed).output().unwrap()
+    }
+
+    #[test]
+    fn a_forbidden_call_ends_the_process_and_is_named() {
+        if let Ok(deed) = std::env::var(DEED) {
+            let no_core = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
+            rustix::process::setrlimit(rustix::process::Resource::Core, no_core).unwrap();
+            // A thread that is older than the filter is confined too.
+            let (confined, wait) = std::sync::mpsc::channel();
+            let elder = std::thread::spawn(move || wait.recv().map(|()| commit(&deed)));
+            confine().unwrap();
+            confined.send(()).unwrap();
+            return elder.join().unwrap().unwrap();
+        }
+        let innocent = outcome_of("nothing");
+        assert!(innocent.status.success(), "{innocent:?}");
+        for deed in ["execve", "clone", "ptrace", "ioctl", "socket", "kill"] {
+            let Output { status, stderr, .. } = outcome_of(deed);
+            let line = String::from_utf8(stderr).unwrap();
+            assert_eq!(status.signal(), Some(libc::SIGSYS), "{deed}: {line}");
+            assert!(line.contains(&format!("call {deed}(")) && line.lines().count() == 1, "{line}");
+        }
+    }
+}
