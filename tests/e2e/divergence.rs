@@ -45,7 +45,7 @@ fn a_flipped_bit_under_an_idle_linux_is_reported() {
     let scene = Scene::new();
     let Some(linux) = Linux::small(&scene) else { return };
     let flags = format!("--disk root.img --memory 128M --allow-faults {LONG_TIMEOUT}");
-    let pair = scene.start("pair", &format!("pair {} {flags}", linux.flags()));
+    let pair = scene.start("pair", &format!("pair {} {flags}", linux.shell()));
     pair.wait_console("root@guest");
     pair.ask(&format!("inject memory {UNWRITTEN} 0 --replica backup"));
     assert!(what(&pair, 1).contains("memory"));

@@ -32,7 +32,7 @@ fn guest_time_follows_the_host_across_a_takeover() {
     let scene = Scene::new();
     let Some(linux) = Linux::small(&scene) else { return };
     let pair =
-        scene.start("pair", &format!("pair {} --disk root.img {LONG_TIMEOUT}", linux.flags()));
+        scene.start("pair", &format!("pair {} --disk root.img {LONG_TIMEOUT}", linux.shell()));
     pair.wait_console("root@guest");
     let unix = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let (started, earliest) = (Instant::now(), unix());
@@ -90,7 +90,7 @@ fn stop_presses_the_power_button() {
     let scene = Scene::new();
     let Some(linux) = Linux::small(&scene) else { return };
     let flags = format!("--disk root.img --stop-timeout 5m {LONG_TIMEOUT}");
-    let pair = scene.start("pair", &format!("pair {} {flags}", linux.flags()));
+    let pair = scene.start("pair", &format!("pair {} {flags}", linux.shell()));
     pair.wait_console("root@guest");
     pair.type_keys("echo; write-files 3\n");
     pair.wait_console("wrote 3\n");

@@ -17,7 +17,7 @@ fn linux_loses_nothing_on_mirrors_whose_caches_die() {
     let Some(linux) = Linux::small(&scene) else { return };
     let flags =
         format!("--disk root.img,mode=mirror --volatile-cache --disk-delay 2ms {LONG_TIMEOUT}");
-    let pair = scene.start("pair", &format!("pair {} {flags}", linux.flags()));
+    let pair = scene.start("pair", &format!("pair {} {flags}", linux.shell()));
     pair.wait_console("root@guest");
     pair.type_keys("echo; write-files 80; check-files 80\n");
     pair.wait_console("wrote 3\n");

@@ -11,8 +11,8 @@ fn linux_survives(flags: &str) {
         let Some(linux) = Linux::small(&scene) else { return };
         let disk = "--disk root.img --volatile-cache --disk-delay 2ms";
         let pair =
-            scene.start("pair", &format!("pair {} {disk} {flags} {LONG_TIMEOUT}", linux.flags()));
-        pair.wait_console("Linux version");
+            scene.start("pair", &format!("pair {} {disk} {flags} {LONG_TIMEOUT}", linux.shell()));
+        pair.wait_event("started", 1);
         sleep_up_to(&mut random, 500);
         pair.kill_primary();
         pair.wait_console("root@guest");

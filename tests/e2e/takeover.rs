@@ -128,7 +128,7 @@ fn the_monitor_reissues_what_virtio_blk_cannot_retry() {
     let scene = Scene::new();
     let Some(linux) = Linux::small(&scene) else { return };
     let flags = format!("--disk root.img,bus=blk {FRAIL_DISK} {LONG_TIMEOUT}");
-    let pair = scene.start("pair", &format!("pair {} {flags}", linux.flags()));
+    let pair = scene.start("pair", &format!("pair {} {flags}", linux.shell()));
     pair.wait_console("root@guest");
     repeat(&pair, "flush", "sync /dev/vda /dev/vda /dev/vda /dev/vda /dev/vda /dev/vda", || {
         let mut takeovers = (0..20).map(|_| pair.kill_primary());
@@ -179,5 +179,7 @@ fn console_bytes_cross_takeovers_once_in_both_directions() {
     pair.finish_in_agreement();
     let console = pair.console();
     let echoed = console.rsplit_once("listening\n").unwrap().1.split_once("heard\n").unwrap().0;
-    assert!(echoed == lines.concat(), "the guest did not hear, or say, each line once");
+    let mut echoed = echoed.split_inclusive('\n');
+    lines.iter().for_each(|line| assert_eq!(echoed.next(), Some(line.as_str())));
+    assert_eq!(echoed.next(), None);
 }

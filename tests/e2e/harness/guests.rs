@@ -78,9 +78,15 @@ impl Linux {
         format!("--engine translator --kernel '{folder}/vmlinuz' --initramfs '{folder}/initrd.img'")
     }
 
+    /// The flags with which it gives a shell. `quiet` keeps all but the kernel's errors from
+    /// landing in the middle of a program's lines.
+    pub fn shell(&self) -> String {
+        format!("{} --cmdline quiet", self.flags())
+    }
+
     /// The flags with which it runs a shell command, which has no quotes, and then powers off.
     pub fn running(&self, command: &str) -> String {
-        format!("{} --cmdline 'guest.run=\"{command}\"'", self.flags())
+        format!("{} --cmdline 'quiet guest.run=\"{command}\"'", self.flags())
     }
 
     /// After `write-files COUNT`: each line was shown once, and each file is on a clean disk.

@@ -44,11 +44,10 @@ pub(super) struct Copier {
     pub events: Events,
 }
 
-#[derive(Default)]
 struct Progress {
     copied_bytes: u64,
     total_bytes: u64,
-    told_at: Option<Instant>,
+    told_at: Instant,
 }
 
 async fn in_time<T, E>(answer: impl Future<Output = Result<T, E>>) -> Result<T, String> {
@@ -62,7 +61,8 @@ impl Copier {
         let mut changed = self.harvest().await?;
         let disks = self.storage.clone();
         let disk_bytes: u64 = disks.mirrors().map(|(_, disk)| disk.bytes()).sum();
-        let mut progress = Progress { total_bytes: disk_bytes + bytes(&changed), ..<_>::default() };
+        let total_bytes = disk_bytes + bytes(&changed);
+        let mut progress = Progress { copied_bytes: 0, total_bytes, told_at: Instant::now() };
         let mut differed = 0;
         for (index, disk) in disks.mirrors().collect::<Vec<_>>() {
             differed += self.copy_disk(index, disk, &mut progress).await?;
@@ -102,9 +102,8 @@ impl Copier {
 
     fn advance(&self, progress: &mut Progress, bytes: u64) {
         progress.copied_bytes += bytes;
-        let told_at = progress.told_at.get_or_insert_with(Instant::now);
-        if told_at.elapsed() >= PROGRESS_INTERVAL {
-            *told_at = Instant::now();
+        if progress.told_at.elapsed() >= PROGRESS_INTERVAL {
+            progress.told_at = Instant::now();
             let Progress { copied_bytes, total_bytes, .. } = *progress;
             self.outbox.send(Frame::Transfer(Transfer::Progress { copied_bytes, total_bytes }));
             self.events.emit(EventKind::Joining { copied_bytes, total_bytes }, self.shared.epoch());
