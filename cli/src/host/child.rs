@@ -132,12 +132,13 @@ async fn relay(pid: u32, stderr: ChildStderr, reports: Reports) -> String {
 }
 
 fn ending(status: ExitStatus, last_words: String) -> Ending {
+    let how = status.to_string().replace("signal:", "killed by signal");
     let result = match (status.code(), last_words.is_empty()) {
         (Some(0), _) => Ok(()),
         (Some(code), false) if code == i32::from(EXIT_BAD_INPUT) => Err(Error::Input(last_words)),
         (Some(_), false) => Err(Error::Failure(last_words)),
-        (None, false) => Err(Error::Failure(format!("{status}, after: {last_words}"))),
-        (_, true) => Err(Error::Failure(status.to_string())),
+        (None, false) => Err(Error::Failure(format!("{how}, after: {last_words}"))),
+        (_, true) => Err(Error::Failure(how)),
     };
     Ending { result, signal: status.signal() }
 }

@@ -16,7 +16,7 @@ use crate::host::sink::Sink;
 
 /// How far a stuck file or pipe may fall behind before lines are dropped.
 const MAX_WAITING_LINES: usize = 16 * 1024;
-const BAR: &str = "understudy: joining [{bar:30}] {bytes}/{total_bytes}, {bytes_per_sec}";
+const BAR: &str = "understudy: joining [{bar:30}] {bytes}/{total_bytes}";
 
 pub struct Journal {
     file: Option<Sink<String>>,

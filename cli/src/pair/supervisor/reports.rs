@@ -3,7 +3,7 @@
 //! Reports from different children may arrive in any order, and a child that is killed may take
 //! its last ones with it.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use proto::cluster::MAX_MEMBERS;
 use serde_json::json;
@@ -94,12 +94,13 @@ impl Supervisor<'_> {
             self.primary_lost_at = Some(Instant::now());
         }
         let ended = |e: &mut Event| matches!(e.kind, EventKind::Exit { machine_ended: true, .. });
-        let by_itself = ending.signal.is_none();
-        if !self.begun
-            && !self.abandoned
-            && ending.result.is_err()
-            && (by_itself || !primary && !self.respawn)
-        {
+        // Before the guest has run, a replica's own error will only come again. A backup that is
+        // killed may be replaced, and a primary that is killed may have a successor.
+        let hopeless = match ending.signal {
+            None => ending.result.is_err(),
+            Some(_) => !primary && !self.respawn,
+        };
+        if hopeless && !self.begun && !self.abandoned {
             self.failed_to_start(&replica, ending);
         } else if let Some(exit) = replica.exit.take_if(ended) {
             let (seat, result) = (replica.seat, ending.result);
@@ -150,17 +151,20 @@ impl Supervisor<'_> {
         let reason = verdict.map(String::from).or(ending.result.err().map(|e| e.to_string()));
         let reason = reason.or(said).unwrap_or("it left".into());
         let role = if deposed || role == Standing::Primary { "primary" } else { "backup" };
-        let Event { time, epoch, .. } = Event::now(EventKind::Reboot, self.epoch);
+        let time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         self.session.journal.record_quietly(
             json!({ "event": "replica_exit" }),
             json!({
                 "pid": pid, "role": role, "reason": reason, "statistics": statistics,
-                "time": time, "epoch": epoch,
+                "time": time, "epoch": self.epoch,
             }),
         );
         let message = format!("the {role}, process {pid}, ended: {reason}");
         if self.primary().is_none() {
-            self.failure = Some(Error::Failure(format!("no replica can carry on: {message}")));
+            self.failure = Some(Error::Failure(match self.failure.take() {
+                Some(earlier) => format!("{earlier}; {message}"),
+                None => format!("no replica can carry on: {message}"),
+            }));
         }
         if !self.replicas.is_empty() {
             self.session.journal.say(message);
