@@ -33,6 +33,8 @@ const EXTENDED_EDX: u32 = bits(&[11, 20, 29]);
 
 /// IBRS and IBPB, and `IA32_ARCH_CAPABILITIES`.
 const TRANSLATED_LEAF_7_EDX: u32 = bits(&[26, 29]);
+/// BHI_CTRL, without which Linux runs a long sequence of branches in each system call.
+const TRANSLATED_LEAF_7_2_EDX: u32 = bits(&[4]);
 /// `IA32_ARCH_CAPABILITIES` under the translator: RDCL_NO, IBRS_ALL, SKIP_L1DFL_VMENTRY, SSB_NO,
 /// MDS_NO, IF_PSCHANGE_MC_NO, TAA_NO, SBDR_SSDP_NO, FBSDP_NO, PSDP_NO, BHI_NO, PBRSB_NO, GDS_NO,
 /// RFDS_NO and ITS_NO.
@@ -89,9 +91,11 @@ impl Model {
     /// engine that runs the guest on the processor must not make this claim.
     pub fn translated_cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
         let mut answer = self.cpuid(leaf, subleaf);
-        if (leaf, subleaf) == (7, 0) {
-            answer[3] |= TRANSLATED_LEAF_7_EDX;
-        }
+        answer[3] |= match (leaf, subleaf) {
+            (7, 0) => TRANSLATED_LEAF_7_EDX,
+            (7, 2) => TRANSLATED_LEAF_7_2_EDX,
+            _ => 0,
+        };
         answer
     }
 

@@ -50,8 +50,7 @@ impl Hasher for Mixer {
 
 struct CodePage {
     frame: u32,
-    /// By [`key`].
-    entries: HashMap<u32, Entry, BuildHasherDefault<Mixer>>,
+
     /// A bit for each byte that was compiled.
     compiled: [u64; PAGE_BYTES / 64],
     aliases: Vec<EntryId>,
@@ -69,8 +68,11 @@ impl CodePage {
     }
 }
 
-fn key(offset: u16, user: bool, exact: bool) -> u32 {
-    u32::from(offset) << 2 | u32::from(user) << 1 | u32::from(exact)
+/// By [`key`]. Those of a retired identity stay, out of reach, until the cache is emptied.
+type Entries = HashMap<u32, Entry, BuildHasherDefault<Mixer>>;
+
+fn key(identity: u16, offset: u16, user: bool, exact: bool) -> u32 {
+    u32::from(identity) << 16 | u32::from(offset) << 2 | u32::from(user) << 1 | u32::from(exact)
 }
 
 /// A region's place in the guest's code, and how its groups of accesses have fared.
@@ -94,6 +96,7 @@ pub struct Cache {
     identities: Vec<u16>,
     /// By identity.
     pages: Vec<Option<Box<CodePage>>>,
+    entries: Entries,
     regions: Vec<Region>,
     /// Whether some SSE instruction was compiled without a check that SSE is on.
     trusts_sse: bool,
@@ -106,13 +109,15 @@ pub struct Cache {
 
 struct PageView<'a> {
     page: &'a CodePage,
+    entries: &'a Entries,
+    identity: u16,
     user: bool,
     regions: bool,
 }
 
 impl Neighbours for PageView<'_> {
     fn entry(&self, offset: u16, exact: bool) -> Option<Entry> {
-        self.page.entries.get(&key(offset, self.user, exact || !self.regions)).copied()
+        self.entries.get(&key(self.identity, offset, self.user, exact || !self.regions)).copied()
     }
 
     fn bans(&self, offsets: Range<u16>) -> Bans {
@@ -148,6 +153,7 @@ impl Cache {
             used: floor,
             identities: vec![0; pages as usize],
             pages: vec![None],
+            entries: Entries::default(),
             regions: Vec::new(),
             trusts_sse: false,
             sse_was_withdrawn: false,
@@ -171,6 +177,7 @@ impl Cache {
     }
 
     /// Empties the cache unless it has room for a region and the identities of its pages.
+    #[inline]
     pub fn make_room(&mut self, tables: &mut [context::Tables; 2]) {
         if self.used as usize + REGION_ROOM > self.code.len()
             || self.pages.len() + 4 > usize::from(u16::MAX)
@@ -187,6 +194,7 @@ impl Cache {
         self.tables.sites.clear();
         self.tables.traps.clear();
         self.tables.emulated.clear();
+        self.entries.clear();
         self.regions.clear();
         self.forget_guesses(tables);
         self.used = self.floor;
@@ -235,7 +243,7 @@ impl Cache {
             self.identities[frame as usize] = self.pages.len() as u16;
             self.pages.push(Some(Box::new(CodePage {
                 frame,
-                entries: HashMap::default(),
+
                 compiled: [0; PAGE_BYTES / 64],
                 aliases: Vec::new(),
                 arrivals: Vec::new(),
@@ -258,9 +266,11 @@ impl Cache {
         }
     }
 
+    #[inline]
     pub fn entry(&self, identity: u16, offset: u16, user: bool, exact: bool) -> Option<Entry> {
-        PageView { page: self.page(identity), user, regions: self.compiler.options.regions }
-            .entry(offset, exact)
+        self.entries
+            .get(&key(identity, offset, user, exact || !self.compiler.options.regions))
+            .copied()
     }
 
     /// Compiles `source`, for which [`Cache::make_room`] has made room.
@@ -269,13 +279,22 @@ impl Cache {
         let origin = self.used.next_multiple_of(REGION_ALIGNMENT);
         let first_site = self.tables.sites.len() as u32;
         let page = self.pages[usize::from(source.page)].as_mut().expect("the identity is in use");
-        let view = PageView { page, user: source.user, regions: self.compiler.options.regions };
+        let view = PageView {
+            page,
+            entries: &self.entries,
+            identity: source.page,
+            user: source.user,
+            regions: self.compiler.options.regions,
+        };
         self.compiler.compile(source, origin, &view, &mut self.tables);
         self.code.write(origin, self.compiler.asm.code());
         self.used = self.compiler.asm.position();
+        self.code.prefer_huge_pages(self.used);
 
         for &(offset, entry) in &self.compiler.entries {
-            page.entries.entry(key(offset, source.user, source.exact)).or_insert(entry);
+            self.entries
+                .entry(key(source.page, offset, source.user, source.exact))
+                .or_insert(entry);
         }
         let mut end = 0;
         for step in &self.compiler.steps {
@@ -316,6 +335,9 @@ impl Cache {
         frame: u32,
         bytes: &[u8; PAGE_BYTES],
     ) {
+        if !self.keeps_copies {
+            return;
+        }
         let Some(page) = &mut self.pages[usize::from(self.identities[frame as usize])] else {
             return;
         };

@@ -231,7 +231,9 @@ impl Translator {
         else {
             return Ok(None);
         };
-        if let Some(offset) = places.contiguous() {
+        if let Some(offset) =
+            places.contiguous().or_else(|| self.release_table_entry(&places, size))
+        {
             return Ok(Some(self.memory.host_address(offset)));
         }
         if !visit.single && (usage.writes || places.has_device()) {

@@ -21,6 +21,9 @@ pub enum Class {
     DisableInterrupts,
     EnableInterrupts,
     SwapGs,
+    ClearDirection,
+    /// `REP MOVS` or `REP STOS`, with 64-bit addresses and no segment.
+    Repeat,
     Jump,
     Branch,
     /// `LOOP` and `JRCXZ`.
@@ -100,6 +103,8 @@ pub fn classify(instruction: &Instruction, privileged: bool) -> Class {
         Code::Cli if privileged => return Class::DisableInterrupts,
         Code::Sti if privileged => return Class::EnableInterrupts,
         Code::Swapgs if privileged => return Class::SwapGs,
+        Code::Cld => return Class::ClearDirection,
+        _ if is_plain_repeat(instruction) => return Class::Repeat,
         Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => return Class::Jump,
         Code::Call_rel32_64 => return Class::Call,
         Code::Jmp_rm64 => return Class::IndirectJump,
@@ -136,6 +141,13 @@ pub fn classify(instruction: &Instruction, privileged: bool) -> Class {
     };
     let sized = !memory || (1..=16).contains(&instruction.memory_size().size());
     if sized && has_plain_operands(instruction) { class } else { Class::System }
+}
+
+fn is_plain_repeat(instruction: &Instruction) -> bool {
+    instruction.has_rep_prefix()
+        && instruction.op0_kind() == OpKind::MemoryESRDI
+        && !instruction.has_segment_prefix()
+        && !matches!(instruction.mnemonic(), Mnemonic::Insb | Mnemonic::Insw | Mnemonic::Insd)
 }
 
 /// The units of an instruction of the x87, MMX or SSE up to 4.2.

@@ -252,6 +252,12 @@ impl<'a> Emitter<'a> {
         self.tables.traps.push((self.asm.position(), site));
     }
 
+    /// Makes each failed guard hand the step to Rust.
+    pub fn emulate_from(&mut self, guards: &[Patch], step: &Step) {
+        let site = self.emulation_site(step);
+        self.cold.extend(guards.iter().map(|&from| Cold::Exit { from, site, address: None }));
+    }
+
     fn emulation_site(&mut self, step: &Step) -> u32 {
         self.tables.emulated.push(step.instruction);
         self.current_site(Reason::Emulate, self.tables.emulated.len() as u32 - 1)
@@ -302,9 +308,8 @@ impl<'a> Emitter<'a> {
                 self.asm.store_constant(4, self.asm.field(field!(interrupt_flag)), 0);
             }
             Class::EnableInterrupts => {
-                let from = self.asm.guard_clear(field!(interrupt_waits));
-                let site = self.emulation_site(step);
-                self.cold.push(Cold::Exit { from, site, address: None });
+                let waits = self.asm.guard_clear(field!(interrupt_waits));
+                self.emulate_from(&[waits], step);
                 self.asm.store_constant(
                     4,
                     self.asm.field(field!(interrupt_flag)),
@@ -320,6 +325,11 @@ impl<'a> Emitter<'a> {
                 self.asm.store(active, RSI);
                 self.group_in_scratch = None;
             }
+            Class::ClearDirection => {
+                let set = self.asm.guard_clear(field!(direction_flag));
+                self.emulate_from(&[set], step);
+            }
+            Class::Repeat => self.repeat(step),
             Class::Jump => self.jump(step),
             Class::Branch | Class::CountBranch => self.branch(step),
             Class::Call | Class::IndirectCall => self.call(step),

@@ -10,6 +10,7 @@ mod emit;
 pub mod groups;
 mod operands;
 pub mod placement;
+mod repeat;
 pub mod scan;
 pub mod site;
 mod stack;

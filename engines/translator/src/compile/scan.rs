@@ -57,6 +57,8 @@ pub fn scan(
             match classify::classify(&instruction, !source.user && !options.middle_rings) {
                 // An epoch may end in the shadow of this one, which only Rust can record.
                 Class::EnableInterrupts if source.exact => Class::System,
+                // A single step may stop between two repetitions.
+                Class::Repeat if source.exact => Class::System,
                 class => class,
             }
         };

@@ -2,7 +2,6 @@
 //! code consults. It lies below 2 GiB, so that code reaches it without a base register.
 
 use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
 
 use epoch::{CpuState, EngineError};
 
@@ -17,7 +16,6 @@ pub const MAX_GROUPS: usize = 64;
 
 /// Room for the frame of a signal handler that interrupts compiled code.
 const SIGNAL_STACK_BYTES: usize = 256 << 10;
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 pub type Table = [u64; TABLE_ENTRIES];
 
@@ -57,6 +55,7 @@ pub struct Context {
     /// The host address that each group of accesses starts at.
     pub groups: [u64; MAX_GROUPS],
     pub temporary: u64,
+    pub second_temporary: u64,
     pub borrowed: u64,
     /// Identifies the last wrong guess at a branch's target, so that the next one goes to Rust.
     pub last_mismatch: u64,
@@ -69,6 +68,7 @@ pub struct Context {
     pub other_flags: u32,
     /// Each is zero while compiled code may go ahead without Rust.
     pub interrupt_waits: u32,
+    pub direction_flag: u32,
     pub x87_parked: u32,
     pub sse_disabled: u32,
     /// How many more conditional branches may run before the last one of a stretch.
@@ -103,18 +103,11 @@ macro_rules! table {
 pub(crate) use table;
 
 /// Owns a [`Context`].
-pub struct SharedContext {
-    context: NonNull<Context>,
-    _mapping: Mapping,
-}
+pub struct SharedContext(Mapping);
 
 impl SharedContext {
     pub fn new(cpu: CpuState) -> Result<Self, EngineError> {
-        let mapping = Mapping::low(size_of::<Context>() + HUGE_PAGE_BYTES)?;
-        let start = mapping.start();
-        // SAFETY: the mapping has a huge page to spare for this alignment.
-        let context = unsafe { start.add(start.align_offset(HUGE_PAGE_BYTES)) }.cast();
-        let mut shared = Self { context, _mapping: mapping };
+        let mut shared = Self(Mapping::low(size_of::<Context>())?);
         shared.cpu = cpu;
         shared.bit_masks = [15, 31, 63];
         shared.host_mxcsr = epoch::cpu::Fpu::default().mxcsr;
@@ -124,7 +117,7 @@ impl SharedContext {
 
     /// The address of the context, which fits a positive 32-bit displacement.
     pub fn address(&self) -> i32 {
-        self.context.as_ptr() as usize as i32
+        self.0.start().as_ptr() as usize as i32
     }
 
     /// The host's `RSP` when the budget is spent.
@@ -139,13 +132,13 @@ impl Deref for SharedContext {
     fn deref(&self) -> &Context {
         // SAFETY: the memory is ours and aligned, and zeros are a valid `Context`. Compiled code
         // writes only its integers, and only while we are borrowed mutably.
-        unsafe { self.context.as_ref() }
+        unsafe { self.0.start().cast().as_ref() }
     }
 }
 
 impl DerefMut for SharedContext {
     fn deref_mut(&mut self) -> &mut Context {
         // SAFETY: as in `deref`.
-        unsafe { self.context.as_mut() }
+        unsafe { self.0.start().cast().as_mut() }
     }
 }

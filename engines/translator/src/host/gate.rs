@@ -125,6 +125,7 @@ impl Gate {
         context.arithmetic_flags =
             ((rflags & 0xff) << 8 | u64::from(rflags & flags::OF != 0)) as u32;
         context.interrupt_flag = (rflags & flags::IF) as u32;
+        context.direction_flag = (rflags & flags::DF) as u32;
         context.other_flags = (rflags & !(flags::ARITHMETIC | flags::IF)) as u32;
         // SAFETY: the cache holds only what the compiler made. That code touches the context, which
         // we have borrowed, and the RAM that the TLB names; it comes back through `exit`, which
@@ -145,7 +146,7 @@ impl Gate {
             );
         }
         let saved = u64::from(context.arithmetic_flags);
-        let arithmetic = (saved >> 8 & 0xff | (saved & 1) * flags::OF) & flags::ARITHMETIC;
+        let arithmetic = (saved >> 8 & 0xff | (saved & 1) << flags::OF.ilog2()) & flags::ARITHMETIC;
         context.cpu.rflags = arithmetic | u64::from(context.other_flags | context.interrupt_flag);
     }
 }

@@ -7,22 +7,41 @@ use std::ptr::{self, NonNull};
 use epoch::EngineError;
 use libc::{MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE};
 
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// A guest with less code than this is not worth a huge page.
+const SMALL_CODE_BYTES: usize = 256 << 10;
+/// From Linux 6.1.
+const MADV_COLLAPSE: i32 = 25;
+
 fn failed(operation: &'static str) -> EngineError {
     EngineError::Host { operation, source: io::Error::last_os_error() }
 }
 
+/// Memory that starts on a multiple of the size of a huge page.
 pub struct Mapping {
     start: NonNull<u8>,
     bytes: usize,
+    /// The addresses that were reserved, to find such a start among them.
+    reservation: *mut libc::c_void,
 }
 
 impl Mapping {
     fn new(bytes: usize, protection: i32, flags: i32, fd: i32) -> Option<Self> {
+        let reserving = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | flags & libc::MAP_32BIT;
         // SAFETY: the kernel picks the address, so no existing memory changes.
-        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, protection, flags, fd, 0) };
-        NonNull::new(start.cast())
-            .filter(|_| start != libc::MAP_FAILED)
-            .map(|start| Self { start, bytes })
+        let reservation = unsafe {
+            libc::mmap(ptr::null_mut(), bytes + HUGE_PAGE_BYTES, libc::PROT_NONE, reserving, -1, 0)
+        };
+        let first =
+            NonNull::new(reservation.cast::<u8>()).filter(|_| reservation != libc::MAP_FAILED)?;
+        // SAFETY: the reservation has a huge page to spare.
+        let start = unsafe { first.add(first.align_offset(HUGE_PAGE_BYTES)) };
+        let mapping = Self { start, bytes, reservation };
+        // SAFETY: this replaces only part of our own reservation.
+        let mapped = unsafe {
+            libc::mmap(start.as_ptr().cast(), bytes, protection, flags | libc::MAP_FIXED, fd, 0)
+        };
+        (mapped != libc::MAP_FAILED).then_some(mapping)
     }
 
     /// Zeros that an instruction can reach with a 32-bit address, on huge pages if possible.
@@ -30,9 +49,15 @@ impl Mapping {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_32BIT;
         let mapping = Self::new(bytes, PROT_READ | PROT_WRITE, flags, -1)
             .ok_or_else(|| failed("mapping the translator's tables"))?;
-        // SAFETY: the range is ours, and the advice changes no contents.
-        unsafe { libc::madvise(mapping.start.as_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
+        mapping.advise(0, bytes, libc::MADV_HUGEPAGE);
         Ok(mapping)
+    }
+
+    /// `advice` must be one that changes no contents. The host may refuse it.
+    fn advise(&self, offset: usize, bytes: usize, advice: i32) {
+        assert!(offset + bytes <= self.bytes);
+        // SAFETY: the range is ours.
+        unsafe { libc::madvise(self.start.as_ptr().add(offset).cast(), bytes, advice) };
     }
 
     pub fn start(&self) -> NonNull<u8> {
@@ -43,7 +68,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and its owner keeps no pointer beyond our life.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
+        unsafe { libc::munmap(self.reservation, self.bytes + HUGE_PAGE_BYTES) };
     }
 }
 
@@ -51,6 +76,8 @@ impl Drop for Mapping {
 pub struct CodeMemory {
     writable: Mapping,
     executable: Mapping,
+    /// How much of the cache has been offered huge pages.
+    huge_bytes: usize,
 }
 
 impl CodeMemory {
@@ -71,6 +98,7 @@ impl CodeMemory {
         Ok(Self {
             writable: view(PROT_READ | PROT_WRITE)?,
             executable: view(PROT_READ | PROT_EXEC)?,
+            huge_bytes: 0,
         })
     }
 
@@ -81,6 +109,16 @@ impl CodeMemory {
     /// Where the code at `position` runs.
     pub fn address(&self, position: u32) -> u64 {
         self.executable.start.as_ptr() as u64 + u64::from(position)
+    }
+
+    /// Asks for huge pages under the first `used` bytes. A kernel's code is spread so widely that
+    /// the host's instruction TLB would otherwise miss all the time.
+    pub fn prefer_huge_pages(&mut self, used: u32) {
+        let next = self.huge_bytes + HUGE_PAGE_BYTES;
+        if used as usize > self.huge_bytes.max(SMALL_CODE_BYTES) && next <= self.len() {
+            self.writable.advise(self.huge_bytes, HUGE_PAGE_BYTES, MADV_COLLAPSE);
+            self.huge_bytes = next;
+        }
     }
 
     fn bytes(&mut self) -> &mut [u8] {

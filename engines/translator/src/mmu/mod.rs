@@ -80,6 +80,11 @@ pub fn page_of(offset: usize) -> u32 {
     (offset / PAGE as usize) as u32
 }
 
+/// Whether the TLB may have something from this entry of a page table.
+fn was_used(entry: u64) -> bool {
+    entry & (PRESENT | ACCESSED) == PRESENT | ACCESSED
+}
+
 /// How many bytes there are from `address` to the end of its page.
 pub fn rest_of_page(address: u64) -> usize {
     (PAGE - (address & PAGE_OFFSET)) as usize
@@ -267,8 +272,7 @@ impl Translator {
             }
             self.code_written(offset, data.len());
             for entry in (offset & !7..range.end).step_by(8) {
-                // The TLB has nothing from an entry that was never used.
-                if self.memory.word(entry) & (PRESENT | ACCESSED) == PRESENT | ACCESSED {
+                if was_used(self.memory.word(entry)) {
                     self.tlb.entry_changed(
                         &mut self.context.tables,
                         page,
@@ -278,6 +282,34 @@ impl Translator {
             }
         }
         self.memory.all_mut()[range].copy_from_slice(data);
+    }
+
+    /// Lets compiled code write one entry of a page table in place and go on, if it is using nothing
+    /// that came from the entry. Returns the offset of the write.
+    pub(crate) fn release_table_entry(&mut self, places: &Places, bytes: usize) -> Option<usize> {
+        let Places { first: Place::Watched(offset), second: None } = *places else { return None };
+        let (page, index) = (page_of(offset), offset % PAGE as usize / 8);
+        if offset % 8 + bytes > 8 || self.cache.has_code(page) {
+            return None;
+        }
+        let entry = self.memory.word(offset & !7);
+        if was_used(entry) {
+            let address = self.tlb.leaf_address(page, index)?;
+            // A group that reaches into the page may begin in the one before.
+            let in_group = self.memory.ram.page_at(entry & FRAME).is_some_and(|mapped| {
+                let before = self.memory.host_address(mapped as usize * PAGE as usize) - PAGE;
+                self.context
+                    .groups
+                    .iter()
+                    .fold(false, |found, start| found | (start.wrapping_sub(before) < 2 * PAGE))
+            });
+            if in_group || address == self.context.page_base {
+                return None;
+            }
+            self.tlb.entry_changed(&mut self.context.tables, page, index);
+        }
+        self.memory.ram.mark_dirty(page);
+        Some(offset)
     }
 
     fn code_written(&mut self, offset: usize, bytes: usize) {

@@ -246,6 +246,12 @@ impl Tlb {
         }
     }
 
+    /// The address that entry `index` maps, if `page` serves only as a table of the last level.
+    pub fn leaf_address(&self, page: u32, index: usize) -> Option<u64> {
+        let role = self.roles[page as usize];
+        (role & PAGE_OFFSET == IS_TABLE).then_some(role - IS_TABLE + index as u64 * PAGE)
+    }
+
     /// Drops what came from entry `index` of the table in `page`.
     pub fn entry_changed(&mut self, tables: &mut [Tables; 2], page: u32, index: usize) {
         let role = self.roles[page as usize];
