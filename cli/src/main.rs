@@ -54,6 +54,7 @@ async fn execute(command: Command) -> Result<(), Error> {
         Command::Snapshot(flags) => control::snapshot(flags).await,
         Command::Inject(flags) => control::inject(flags).await,
         Command::Replay(flags) => tools::replay(&flags),
+        Command::Bench(flags) => commands::bench::run(flags),
         Command::Doctor(flags) => doctor::run(flags).await,
         Command::Keygen { file } => tools::keygen(&file),
         Command::Completions { shell } => tools::completions(shell),

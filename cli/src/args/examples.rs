@@ -80,6 +80,17 @@ Examples:
   understudy replay write.rec
   understudy replay write.rec --gdb 127.0.0.1:1234";
 
+pub const BENCH: &str = "\
+Examples:
+  understudy bench --svg np.svg
+  understudy bench --workload cpu,read,write --epochs 1K,4K,385000 --protocol original,revised --json
+  understudy bench --workload read,write --epochs default --disk-delay 1ms --link-delay 100us
+  understudy bench --linux guest --workload xz,fork
+  understudy bench modes --linux guest
+  understudy bench join --linux guest --memory 1G,4G
+
+Disks are made in $TMPDIR. `guests/build-linux --packages redis-server guest` builds the guest.";
+
 pub const DOCTOR: &str = "\
 Examples:
   understudy doctor

@@ -14,7 +14,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use vmm::Error;
 
-use crate::commands::{control, doctor, tools};
+use crate::commands::{bench, control, doctor, tools};
 use crate::{demo, pair, replica};
 
 #[derive(Parser)]
@@ -63,6 +63,9 @@ pub enum Command {
     /// Run a recording again, and check it against its digests
     #[command(after_help = examples::REPLAY)]
     Replay(tools::ReplayFlags),
+    /// Measure normalized performance per epoch length, or latency, takeovers and joins
+    #[command(after_help = examples::BENCH, args_conflicts_with_subcommands = true)]
+    Bench(bench::Flags),
     /// Report what this host can do, and how to fix what it cannot
     #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Flags),

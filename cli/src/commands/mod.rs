@@ -1,5 +1,6 @@
 //! The commands that run no machine of their own.
 
+pub mod bench;
 pub mod control;
 pub mod doctor;
 pub mod tools;

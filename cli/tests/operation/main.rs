@@ -2,6 +2,7 @@
 //! signals, all through the real binary.
 
 mod api;
+mod bench;
 mod config;
 mod pair;
 mod signals;

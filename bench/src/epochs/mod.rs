@@ -1,0 +1,176 @@
+//! Normalized performance for each workload, epoch length and protocol.
+//!
+//! Every repetition visits each cell of the plan once, so that a host whose speed drifts moves all
+//! of them alike. Times are kept for one round of a workload, since cells run different numbers.
+
+mod builtin;
+mod chart;
+mod model;
+mod paper;
+mod programs;
+mod results;
+mod text;
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use proto::settings::{Mode, Protocol};
+use vmm::{Delays, Error};
+
+use self::results::Findings;
+use crate::process::{Ending, monitor_bytes};
+use crate::rig::{Arrangement, Protection, Rig};
+use crate::settings::{Epoch, Settings, Sweep, Workload, distinct};
+use crate::{Program, Report, host, linux};
+
+const K: u64 = 1 << 10;
+/// The paper's four, the two that it predicts for, and on to where boundaries cost nothing.
+const EPOCHS: [u64; 9] = [K, 2 * K, 4 * K, 8 * K, 32 * K, 100 * K, 385_000, K * K, LONG_EPOCH];
+/// An emulated host takes many real seconds over each run.
+const EMULATED_EPOCHS: [u64; 3] = [8 * K, 100 * K, K * K];
+/// Unprotected machines run at this length and at the engine's default, and the better one counts.
+const LONG_EPOCH: u64 = 10 * K * K;
+const RUN_TIME: Duration = Duration::from_millis(200);
+const EMULATED_RUN_TIME: Duration = Duration::from_millis(50);
+const REPETITIONS: u32 = 5;
+const LINUX_REPETITIONS: u32 = 3;
+
+/// One run. Times and counts are for one round.
+#[derive(Clone, Debug, Default)]
+struct Sample {
+    seconds: f64,
+    instructions: f64,
+    disk_requests: f64,
+    log_bytes_per_second: f64,
+    /// The backup's share of a core.
+    backup_cpu: f64,
+    /// Medians within the run, where it had any.
+    disk_request_us: Option<f64>,
+    interrupt_delay_us: Option<f64>,
+    output_delay_us: Option<f64>,
+    /// Of the larger replica.
+    monitor_bytes: f64,
+}
+
+/// All runs of one workload.
+struct Runs {
+    workload: Workload,
+    /// The size of the host's job, to which reported times are scaled.
+    rounds: u64,
+    /// Seconds a round.
+    host: Vec<f64>,
+    /// For each of the plan's arrangements.
+    machines: Vec<Vec<Sample>>,
+}
+
+struct Plan {
+    arrangements: Vec<Arrangement>,
+    run_time: Duration,
+}
+
+pub fn run(sweep: &Sweep, settings: &Settings) -> Result<Report> {
+    let workloads = match settings.linux {
+        Some(_) => or_default(&sweep.workloads, Program::ALL.map(Workload::Linux)),
+        None => or_default(&sweep.workloads, Workload::BUILT_IN),
+    };
+    let (mut built_in, mut programs) = (Vec::new(), Vec::new());
+    for workload in workloads {
+        match workload {
+            Workload::BuiltIn(workload) => built_in.push(workload),
+            Workload::Linux(program) => programs.push(program),
+        }
+    }
+    let is_linux = !programs.is_empty();
+    let guest = if is_linux { linux::boot_flags(settings)? } else { Vec::new() };
+    if let (Some(workload), Some(_)) = (built_in.first(), &settings.linux) {
+        bail!(Error::Input(format!(
+            "{workload} is a workload of the built-in guest; drop --linux"
+        )));
+    }
+    let repetitions = match (host::is_emulated(), is_linux) {
+        (true, _) => 1,
+        (false, true) => LINUX_REPETITIONS,
+        (false, false) => REPETITIONS,
+    };
+    let rig = Rig::new(settings, &guest, &sweep.modes, repetitions)?;
+    let plan = Plan::new(sweep, is_linux, host::is_emulated(), rig.conditions.default_epoch);
+    let runs = if is_linux {
+        programs::measure(&rig, &plan, &programs)?
+    } else {
+        builtin::measure(&rig, &plan, &built_in)?
+    };
+    let findings = Findings::new(&plan.arrangements, &runs);
+    let sections = text::describe(&findings, &rig.conditions);
+    let report = Report::new(&rig.conditions, &sections, &findings.rows, &findings)?;
+    Ok(Report { svg: Some(chart::draw(&findings, &rig.conditions)?), ..report })
+}
+
+fn or_default<T: Copy + PartialEq>(given: &[T], default: impl IntoIterator<Item = T>) -> Vec<T> {
+    if given.is_empty() { distinct(default) } else { distinct(given.iter().copied()) }
+}
+
+impl Plan {
+    /// Short epochs come first in each series, so that a job sized for one cell is not too long
+    /// for the next.
+    fn new(sweep: &Sweep, is_linux: bool, emulated: bool, default_epoch: u64) -> Self {
+        let given = sweep.epochs.iter().map(|epoch| match epoch {
+            Epoch::Default => default_epoch,
+            Epoch::Length(length) => *length,
+        });
+        let (epochs, protocols): (&[u64], &[Protocol]) = match (is_linux, emulated) {
+            (true, _) => (&[default_epoch], &[Protocol::Revised]),
+            (false, true) => (&EMULATED_EPOCHS, &[Protocol::Original, Protocol::Revised]),
+            (false, false) => (&EPOCHS, &[Protocol::Original, Protocol::Revised]),
+        };
+        let mut epochs = or_default(&given.collect::<Vec<_>>(), epochs.iter().copied());
+        epochs.sort_unstable();
+        let mut arrangements = Vec::new();
+        for mode in or_default(&sweep.modes, [Mode::Lockstep]) {
+            for protocol in or_default(&sweep.protocols, protocols.iter().copied()) {
+                let protection = Some(Protection { protocol, mode });
+                arrangements.extend(epochs.iter().map(|&epoch| Arrangement { epoch, protection }));
+            }
+        }
+        let alone = distinct([default_epoch, LONG_EPOCH]).into_iter();
+        arrangements.extend(alone.map(|epoch| Arrangement { epoch, protection: None }));
+        let run_time = if emulated { EMULATED_RUN_TIME } else { RUN_TIME };
+        Self { arrangements, run_time: sweep.run_time.unwrap_or(run_time) }
+    }
+}
+
+impl Sample {
+    /// The figures that are known only for a machine's whole life.
+    fn of_life(ending: &Ending) -> Self {
+        let median = |delays: Delays| (delays.count > 0).then_some(delays.median_us);
+        let replicas = ending.backups.iter().chain([&ending.primary]);
+        Self {
+            disk_request_us: median(ending.primary.disk_time),
+            interrupt_delay_us: median(ending.primary.interrupt_delay),
+            output_delay_us: median(ending.primary.output_delay),
+            monitor_bytes: replicas.map(monitor_bytes).max().unwrap_or_default() as f64,
+            ..Self::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_baseline_is_not_held_to_the_epochs_that_were_asked_for() {
+        let sweep = Sweep {
+            workloads: Vec::new(),
+            epochs: vec![Epoch::Default, Epoch::Length(K), Epoch::Length(8 * K)],
+            protocols: vec![Protocol::Revised],
+            modes: Vec::new(),
+            run_time: None,
+        };
+        let plan = Plan::new(&sweep, false, false, 8 * K);
+        let names: Vec<_> = plan.arrangements.iter().map(ToString::to_string).collect();
+        assert_eq!(
+            names,
+            ["revised at 1K", "revised at 8K", "unprotected at 8K", "unprotected at 10M"]
+        );
+    }
+}

@@ -1,0 +1,232 @@
+//! Turns runs into figures: medians, the two ratios, the fitted models and their advice.
+
+use proto::settings::{Mode, Protocol};
+use serde::Serialize;
+
+use super::model::Model;
+use super::{Runs, Sample, paper};
+use crate::rig::{Arrangement, Protection};
+use crate::settings::{Workload, distinct};
+use crate::stats::{maximum, median, spread};
+
+#[derive(Default, Serialize)]
+pub struct Findings {
+    #[serde(skip)]
+    pub rows: Vec<Row>,
+    pub baselines: Vec<Baseline>,
+    pub models: Vec<Fit>,
+    pub recommendations: Vec<Recommendation>,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub workload: Workload,
+    pub protocol: Protocol,
+    pub mode: Mode,
+    pub epoch: u64,
+    /// The time for `rounds` rounds, which is the same number in all rows of a workload.
+    pub seconds: f64,
+    pub rounds: u64,
+    /// Against the same work directly on the host.
+    pub np: f64,
+    /// Against the same engine unprotected, at its best epoch length.
+    pub np_replication: f64,
+    pub spread: f64,
+    pub np_predicted: Option<f64>,
+    pub np_paper: Option<f64>,
+    pub log_mbit_per_second: f64,
+    pub interrupt_delay_us: Option<f64>,
+    pub output_delay_us: Option<f64>,
+    pub disk_request_us: Option<f64>,
+    pub backup_cpu: f64,
+    pub monitor_bytes: u64,
+}
+
+/// The two denominators.
+#[derive(Serialize)]
+pub struct Baseline {
+    pub workload: Workload,
+    pub rounds: u64,
+    pub host_seconds: f64,
+    pub host_spread: f64,
+    pub unprotected_seconds: f64,
+    pub unprotected_spread: f64,
+    pub unprotected_epoch: u64,
+}
+
+#[derive(Serialize)]
+pub struct Fit {
+    pub workload: Workload,
+    #[serde(flatten)]
+    pub protection: Protection,
+    #[serde(flatten)]
+    pub model: Model,
+}
+
+#[derive(Serialize)]
+pub struct Recommendation {
+    #[serde(flatten)]
+    pub protection: Protection,
+    pub epoch: u64,
+    /// How long such an epoch can keep an interrupt waiting.
+    pub epoch_us: Option<f64>,
+}
+
+impl Row {
+    pub fn protection(&self) -> Protection {
+        Protection { protocol: self.protocol, mode: self.mode }
+    }
+}
+
+impl Findings {
+    pub(super) fn new(arrangements: &[Arrangement], all: &[Runs]) -> Self {
+        let mut findings = Self::default();
+        let series = distinct(arrangements.iter().filter_map(|cell| cell.protection));
+        for runs in all {
+            let cells = |protection| {
+                let cells = arrangements.iter().zip(&runs.machines);
+                let cells = cells.filter(move |(cell, _)| cell.protection == protection);
+                cells.map(|(cell, samples)| (cell.epoch, samples.as_slice())).collect::<Vec<_>>()
+            };
+            let baseline = baseline(runs, &cells(None));
+            for &protection in &series {
+                findings.add_series(&baseline, protection, &cells(Some(protection)));
+            }
+            findings.baselines.push(baseline);
+        }
+        let epochs = arrangements.iter().filter(|cell| cell.protection.is_some());
+        let shortest = epochs.map(|cell| cell.epoch).min().unwrap_or_default();
+        let advice = series.iter().filter_map(|&one| recommend(&findings.models, one, shortest));
+        findings.recommendations = advice.collect();
+        findings
+    }
+
+    fn add_series(&mut self, base: &Baseline, protection: Protection, cells: &[(u64, &[Sample])]) {
+        let Baseline { workload, rounds, host_seconds, unprotected_seconds, .. } = *base;
+        let medians: Vec<_> = cells.iter().map(|(epoch, runs)| (*epoch, medians(runs))).collect();
+        let size = rounds as f64;
+        let model = Model::fit(&medians, host_seconds / size, unprotected_seconds / size);
+        let published = paper::points(workload, protection);
+        for ((epoch, sample), (_, samples)) in medians.into_iter().zip(cells) {
+            let seconds = sample.seconds * size;
+            self.rows.push(Row {
+                workload,
+                protocol: protection.protocol,
+                mode: protection.mode,
+                epoch,
+                seconds,
+                rounds,
+                np: seconds / host_seconds,
+                np_replication: seconds / unprotected_seconds,
+                spread: spread(times(samples)),
+                np_predicted: model.map(|model| model.np(epoch as f64)),
+                np_paper: published.iter().find(|point| point.0 == epoch).map(|point| point.1),
+                log_mbit_per_second: sample.log_bytes_per_second * 8e-6,
+                interrupt_delay_us: sample.interrupt_delay_us,
+                output_delay_us: sample.output_delay_us,
+                disk_request_us: sample.disk_request_us,
+                backup_cpu: sample.backup_cpu,
+                monitor_bytes: sample.monitor_bytes as u64,
+            });
+        }
+        self.models.extend(model.map(|model| Fit { workload, protection, model }));
+    }
+}
+
+fn times(samples: &[Sample]) -> impl Iterator<Item = f64> {
+    samples.iter().map(|sample| sample.seconds)
+}
+
+fn baseline(runs: &Runs, unprotected: &[(u64, &[Sample])]) -> Baseline {
+    let timed =
+        unprotected.iter().map(|&(epoch, samples)| (median(times(samples)), epoch, samples));
+    let best = timed.min_by(|a, b| a.0.total_cmp(&b.0));
+    let (seconds, unprotected_epoch, samples) = best.expect("a plan has unprotected machines");
+    Baseline {
+        workload: runs.workload,
+        rounds: runs.rounds,
+        host_seconds: median(runs.host.clone()) * runs.rounds as f64,
+        host_spread: spread(runs.host.clone()),
+        unprotected_seconds: seconds * runs.rounds as f64,
+        unprotected_spread: spread(times(samples)),
+        unprotected_epoch,
+    }
+}
+
+fn medians(samples: &[Sample]) -> Sample {
+    let of = |field: fn(&Sample) -> f64| median(samples.iter().map(field));
+    let of_some = |field: fn(&Sample) -> Option<f64>| {
+        samples.iter().find_map(field).map(|_| median(samples.iter().filter_map(field)))
+    };
+    Sample {
+        seconds: of(|sample| sample.seconds),
+        instructions: of(|sample| sample.instructions),
+        disk_requests: of(|sample| sample.disk_requests),
+        log_bytes_per_second: of(|sample| sample.log_bytes_per_second),
+        backup_cpu: of(|sample| sample.backup_cpu),
+        disk_request_us: of_some(|sample| sample.disk_request_us),
+        interrupt_delay_us: of_some(|sample| sample.interrupt_delay_us),
+        output_delay_us: of_some(|sample| sample.output_delay_us),
+        monitor_bytes: of(|sample| sample.monitor_bytes),
+    }
+}
+
+/// The shortest power of two that suffices for every workload. The models say nothing of epochs
+/// below the `shortest` that was measured.
+fn recommend(fits: &[Fit], protection: Protection, shortest: u64) -> Option<Recommendation> {
+    let models = || fits.iter().filter(|fit| fit.protection == protection).map(|fit| fit.model);
+    models().next()?;
+    let sufficient = maximum(models().map(|model| model.sufficient_epoch())).ceil() as u64;
+    let epoch = sufficient.min(proto::spec::MAX_EPOCH_LENGTH).next_power_of_two().max(shortest);
+    let epoch_us = models().filter_map(|model| model.epoch_us(epoch as f64)).reduce(f64::max);
+    Some(Recommendation { protection, epoch, epoch_us })
+}
+
+#[cfg(test)]
+impl Findings {
+    /// A round takes 1 µs on the host and 2 µs unprotected, and each boundary adds 4 µs.
+    pub fn example() -> Self {
+        let alone = |epoch| Arrangement { epoch, protection: None };
+        let pair = |epoch| Arrangement::pair(epoch, Mode::Lockstep);
+        let runs = |micros: [f64; 3]| {
+            let sample =
+                |us| Sample { seconds: us / 1e6, instructions: 1024.0, ..Sample::default() };
+            micros.map(sample).to_vec()
+        };
+        let runs = Runs {
+            workload: Workload::BUILT_IN[0],
+            rounds: 1_000_000,
+            host: vec![1e-6, 9e-6, 1e-6],
+            machines: [[6.0, 5.4, 6.6], [3.0; 3], [2.5; 3], [2.0; 3]].map(runs).to_vec(),
+        };
+        Self::new(&[pair(1024), pair(4096), alone(4096), alone(1 << 20)], &[runs])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn near(actual: f64, expected: f64) -> bool {
+        (actual - expected).abs() < 1e-9
+    }
+
+    #[test]
+    fn the_two_ratios_have_different_denominators() {
+        let findings = Findings::example();
+        let row = &findings.rows[0];
+        assert!(near(row.seconds, 6.0) && near(row.spread, 0.1));
+        assert!(near(row.np, 6.0) && near(row.np_replication, 3.0));
+        assert!(near(row.np_predicted.unwrap(), 6.0));
+        assert_eq!(row.np_paper, Some(11.67));
+        assert_eq!(findings.baselines[0].unprotected_epoch, 1 << 20);
+    }
+
+    #[test]
+    fn the_recommended_epoch_is_the_first_whose_boundaries_are_negligible() {
+        let findings = Findings::example();
+        assert!(near(findings.models[0].model.boundary_us, 4.0));
+        assert_eq!(findings.recommendations[0].epoch, 128 << 10);
+        assert!(near(findings.recommendations[0].epoch_us.unwrap(), 128.0 * 2.0 + 4.0));
+    }
+}

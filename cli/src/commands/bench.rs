@@ -1,0 +1,212 @@
+//! `bench`: its flags, and where its report goes. The measuring is in the `bench` crate.
+
+use std::fs::{self, OpenOptions};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bench::{Epoch, Join, Network, Program, Settings, Suite, Sweep, Workload};
+use clap::{Args, Subcommand, ValueHint, value_parser};
+use proto::settings::{Mode, Protocol};
+use vmm::Error;
+use vmm::config::{CounterChoice, DEFAULT_TIMEOUT, EngineChoice};
+
+use crate::args::flags::Word;
+use crate::args::units;
+use crate::host::child::this_program;
+use crate::host::print;
+use crate::host::scratch::Scratch;
+
+const MAX_REPETITIONS: i64 = 1000;
+const MAX_CONNECTIONS: i64 = 200;
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(subcommand)]
+    other: Option<Other>,
+    /// Any of cpu, read and write; with --linux, of gzip, xz, sort, hash, fork and files
+    /// [default: all]
+    #[arg(long, visible_alias = "workloads", value_name = "LIST", value_delimiter = ',')]
+    workload: Vec<Workload>,
+    /// Epoch lengths, or `default` for the engine's [default: 1K to 10M; with --linux, default]
+    #[arg(long, visible_alias = "epoch", value_name = "LIST", value_delimiter = ',')]
+    #[arg(value_parser = epoch)]
+    epochs: Vec<Epoch>,
+    /// [default: both; with --linux, revised]
+    #[arg(long, visible_alias = "protocols", value_name = "LIST", value_delimiter = ',')]
+    #[arg(value_parser = Protocol::parser(), ignore_case = true)]
+    protocol: Vec<Protocol>,
+    /// [default: lockstep]
+    #[arg(long, visible_alias = "modes", value_name = "LIST", value_delimiter = ',')]
+    #[arg(value_parser = Mode::parser(), ignore_case = true)]
+    mode: Vec<Mode>,
+    /// How long each run should last; for a Linux program, on the host [default: 200ms]
+    #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
+    run_time: Option<Duration>,
+    /// Draw normalized performance against epoch length
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Subcommand)]
+enum Other {
+    /// What a Redis client sees: added latency, throughput, and its pause at a takeover
+    Network {
+        #[command(flatten)]
+        mode: OneMode,
+        #[command(flatten)]
+        redis: Redis,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// The same for all three modes, side by side, and what each costs a CPU-bound program
+    Modes {
+        #[command(flatten)]
+        redis: Redis,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// The pause and the length of a join, for a full guest that dirties 100 MiB a second
+    Join {
+        /// Sizes of the guest. The host needs twice the largest
+        #[arg(long, short, value_name = "LIST", value_delimiter = ',', default_value = "1G")]
+        #[arg(value_parser = units::memory)]
+        memory: Vec<u64>,
+        #[command(flatten)]
+        mode: OneMode,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// An idle pair's processor time, and the length of a sleep, also across a takeover
+    Idle {
+        #[command(flatten)]
+        mode: OneMode,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+#[derive(Args)]
+struct OneMode {
+    /// How the machine is protected
+    #[arg(long, default_value = "lockstep", value_parser = Mode::parser(), ignore_case = true)]
+    mode: Mode,
+}
+
+#[derive(Args)]
+struct Redis {
+    /// Instructions in an epoch [default: what suits the engine]
+    #[arg(long, value_name = "N", value_parser = units::epoch_length)]
+    epoch: Option<u64>,
+    /// How many clients measure throughput
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    #[arg(value_parser = value_parser!(u32).range(1..=MAX_CONNECTIONS))]
+    connections: u32,
+    /// How often the primary is killed, and how often it goes silent
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    #[arg(value_parser = value_parser!(u32).range(..=MAX_REPETITIONS))]
+    failures: u32,
+    /// Silence after which the primary is suspected [default: 500ms]
+    #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
+    timeout: Option<Duration>,
+    /// How long each run should last
+    #[arg(long, value_name = "DURATION", default_value = "500ms")]
+    #[arg(value_parser = units::positive_duration)]
+    run_time: Duration,
+}
+
+#[derive(Args)]
+struct Common {
+    /// A Linux guest, as guests/build-linux writes it. Its files are not changed
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    linux: Option<PathBuf>,
+    /// What runs the guest
+    #[arg(long, default_value = "auto", value_parser = EngineChoice::parser(), ignore_case = true)]
+    engine: EngineChoice,
+    /// How KVM counts instructions
+    #[arg(long, default_value = "auto", value_parser = CounterChoice::parser(), ignore_case = true)]
+    counter: CounterChoice,
+    /// How many runs each median is of [default: 5; with --linux, 3; for idle, 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_REPETITIONS))]
+    repetitions: Option<u32>,
+    /// Add this to every message between replicas
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    link_delay: Option<Duration>,
+    /// Add this to every disk request
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    disk_delay: Option<Duration>,
+    /// Print JSON in place of tables
+    #[arg(long, conflicts_with = "csv")]
+    json: bool,
+    /// Print CSV in place of tables
+    #[arg(long)]
+    csv: bool,
+}
+
+fn epoch(text: &str) -> Result<Epoch, String> {
+    if text.trim().eq_ignore_ascii_case("default") {
+        return Ok(Epoch::Default);
+    }
+    units::epoch_length(text).map(Epoch::Length)
+}
+
+impl Redis {
+    fn suite(self, modes: Vec<Mode>, program: Option<Program>) -> Suite {
+        let Self { epoch, connections, failures, timeout, run_time } = self;
+        let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
+        Suite::Network(Network { modes, program, epoch, connections, failures, timeout, run_time })
+    }
+}
+
+pub fn run(flags: Flags) -> Result<(), Error> {
+    let Flags { other, workload, epochs, protocol, mode, run_time, svg, common } = flags;
+    let sweep = Sweep { workloads: workload, epochs, protocols: protocol, modes: mode, run_time };
+    let (suite, common) = match other {
+        None => (Suite::Epochs(sweep), common),
+        Some(Other::Network { mode, redis, common }) => {
+            (redis.suite(vec![mode.mode], None), common)
+        }
+        Some(Other::Modes { redis, common }) => {
+            let modes = Mode::WORDS.iter().map(|(_, mode)| *mode).collect();
+            (redis.suite(modes, Some(Program::Xz)), common)
+        }
+        Some(Other::Join { memory, mode, common }) => {
+            (Suite::Join(Join { memory_sizes: memory, mode: mode.mode }), common)
+        }
+        Some(Other::Idle { mode, common }) => (Suite::Idle { mode: mode.mode }, common),
+    };
+    svg.as_deref().map(check_writable).transpose()?;
+    let scratch = Scratch::default();
+    let settings = Settings {
+        program: this_program,
+        folder: scratch.path("")?,
+        engine: common.engine.word(),
+        counter: common.counter.word(),
+        linux: common.linux,
+        repetitions: common.repetitions,
+        link_delay: common.link_delay.unwrap_or_default(),
+        disk_delay: common.disk_delay.unwrap_or_default(),
+    };
+    let report = bench::run(&suite, &settings)?;
+    let output = match (common.json, common.csv) {
+        (true, _) => &report.json,
+        (_, true) => &report.csv,
+        _ => &report.text,
+    };
+    print(output.trim_end())?;
+    let Some((path, picture)) = svg.zip(report.svg) else { return Ok(()) };
+    fs::write(&path, picture).map_err(|error| Error::Failure(unwritable(&path, &error)))
+}
+
+/// Finds a bad path before minutes of measuring, and leaves the file as it was.
+fn check_writable(path: &Path) -> Result<(), Error> {
+    let existed = path.symlink_metadata().is_ok();
+    let opened = OpenOptions::new().append(true).create(true).open(path);
+    let restored = opened.and_then(|_| if existed { Ok(()) } else { fs::remove_file(path) });
+    restored.map_err(|error| Error::Input(unwritable(path, &error)))
+}
+
+fn unwritable(path: &Path, error: &std::io::Error) -> String {
+    format!("cannot write {}: {error}; check --svg", path.display())
+}
