@@ -6,7 +6,7 @@
 use std::io;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::{Result, checked, failed};
 
@@ -82,10 +82,27 @@ pub unsafe fn interruptible<T>(immediate_exit: *mut u8, enter: impl FnOnce() -> 
     })
 }
 
+fn read_clock(clock: libc::clockid_t) -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to our own variable, and every Linux has the clocks that we ask for.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// The alarm's clock.
+pub fn now() -> Duration {
+    read_clock(libc::CLOCK_MONOTONIC)
+}
+
+/// How long this thread has had a core, its guest's time included.
+pub fn thread_time() -> Duration {
+    read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
 /// A one-shot timer that kicks the thread that made it.
 pub struct Alarm {
     timer: libc::timer_t,
-    due: Option<Instant>,
+    due: Duration,
 }
 
 impl Alarm {
@@ -101,30 +118,32 @@ impl Alarm {
         // SAFETY: both pointers are to our own variables.
         let result = unsafe { libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer) };
         checked("timer_create", result)?;
-        Ok(Self { timer, due: None })
+        Ok(Self { timer, due: Duration::ZERO })
     }
 
-    /// Rings after `delay`, and not before.
-    pub fn set(&mut self, delay: Duration) -> Result<()> {
-        // Zero would disarm the timer.
-        let delay = delay.max(Duration::from_nanos(1));
-        // Taken first, so that `due` has passed by the time the timer fires.
-        self.due = Some(Instant::now() + delay);
+    /// Rings at a time of [`now`]'s clock, or at once if that has passed.
+    pub fn set_at(&mut self, due: Duration) -> Result<()> {
+        self.due = due;
         let time = libc::itimerspec {
             it_interval: libc::timespec { tv_sec: 0, tv_nsec: 0 },
             it_value: libc::timespec {
-                tv_sec: delay.as_secs() as libc::time_t,
-                tv_nsec: delay.subsec_nanos().into(),
+                tv_sec: due.as_secs() as libc::time_t,
+                tv_nsec: due.subsec_nanos().into(),
             },
         };
         // SAFETY: the timer is ours, and `time` outlives the call.
-        checked("timer_settime", unsafe { libc::timer_settime(self.timer, 0, &time, null_mut()) })?;
-        Ok(())
+        let result =
+            unsafe { libc::timer_settime(self.timer, libc::TIMER_ABSTIME, &time, null_mut()) };
+        checked("timer_settime", result).map(drop)
+    }
+
+    pub fn set(&mut self, delay: Duration) -> Result<()> {
+        self.set_at(now() + delay)
     }
 
     /// Whether it has rung, or was never set.
     pub fn is_spent(&self) -> bool {
-        self.due.is_none_or(|due| due <= Instant::now())
+        self.due <= now()
     }
 
     /// Sets it unless it is still to ring, which saves a system call on most entries.

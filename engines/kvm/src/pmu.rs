@@ -90,7 +90,7 @@ impl Run<'_> {
             self.stalled_since = None;
             return;
         }
-        let now = thread_time();
+        let now = kick::thread_time();
         let stalled = now - *self.stalled_since.get_or_insert(now);
         if stalled > WATCHDOG
             && (stalled > WATCHDOG_IN_REP || !is_repeated_string(&self.cpu.next_instruction()))
@@ -332,11 +332,4 @@ impl Pmu {
             ("tsc_ticks", totals.tsc_ticks),
         ]
     }
-}
-
-fn thread_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to our own variable, and every Linux has this clock.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

@@ -29,7 +29,7 @@ const EXITS: &[u8] = &[
     0xf3, 0xaa,                         // rep stosb
     0xf0, 0xff, 0x07,                   // lock inc dword [rdi]     (Zen's SpecLockMap)
     0xf3, 0x90,                         // pause
-    0x72, 0x00,                         // jc +0                    (taken or not)
+    0x72, 0x00,                         // jc +0                    (never taken)
     0xeb, 0x00,                         // jmp +0                   (no conditional branch)
     0x49, 0xff, 0xc8,                   // dec r8
     0x75, 0xe7,                         // jnz again

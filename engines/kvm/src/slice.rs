@@ -10,8 +10,6 @@ use crate::processor::{Event, Processor};
 use crate::tsc::Running;
 
 const SLICE: Duration = Duration::from_millis(1);
-/// More time for an event that was on its way into the guest when the slice ended.
-const GRACE: Duration = Duration::from_micros(50);
 /// The TSC runs during a slice and the machine's clock does not, so a guest that was saved has
 /// seen a later time than the clock shows. A loaded one starts this far ahead of it.
 const HEAD_START: Duration = Duration::from_millis(3);
@@ -41,18 +39,27 @@ impl Slicer {
         self.tsc.start(&mut cpu.vcpu, start)?;
         self.alarm.set(SLICE)?;
         self.slices += 1;
+        cpu.vcpu.set_debug(false, &[])?;
+        let mut over = false;
         let exit = loop {
             cpu.offer_interrupt(bus);
             if cpu.enter(self.tsc.now(), bus)? == Event::TripleFault {
                 break Exit::TripleFault;
             }
-            if cpu.vcpu.event_in_flight().is_some() {
-                self.alarm.keep_set(GRACE)?;
+            over |= self.alarm.is_spent();
+            let in_flight = cpu.vcpu.event_in_flight();
+            if in_flight.is_some() {
+                // No saved state has room for the event, so the guest goes on to its handler.
+                if over {
+                    let places = cpu.landing_places(None, in_flight);
+                    cpu.vcpu.set_debug(false, &places)?;
+                    self.alarm.set(SLICE)?;
+                }
             } else if bus.stop_requested() {
                 break Exit::Requested;
             } else if cpu.is_asleep(bus) {
                 break Exit::Halted;
-            } else if self.alarm.is_spent() {
+            } else if over {
                 break Exit::Inexact(Inexact::TimeSlice);
             }
         };

@@ -21,6 +21,10 @@ use crate::{Result, host};
 const MAX_EVENTS: u32 = 1024;
 /// How soon we notice a guest that got past the trap flag and the breakpoints.
 const ESCAPE_CHECK: Duration = Duration::from_millis(100);
+/// After so many of those checks in one instruction, it is taken never to end: a handler raises its
+/// own exception, or a REP runs through endless memory.
+const MAX_ALARMS: u32 = 5;
+const MAX_ALARMS_IN_REP: u32 = 600;
 const CR4_TSD: u64 = 1 << 2;
 /// Where an interrupt's frame has RFLAGS, from its RIP.
 const FRAME_RFLAGS: u64 = 16;
@@ -171,6 +175,7 @@ impl Stepper {
         let trap = matches!(stride, Stride::Trap(_));
         let places = cpu.landing_places(target, likely);
         let start = cpu.vcpu.regs().rip;
+        let mut alarms = 0;
         loop {
             cpu.vcpu.set_debug(trap, &places)?;
             self.alarm.keep_set(ESCAPE_CHECK)?;
@@ -178,6 +183,12 @@ impl Stepper {
             let rip = cpu.vcpu.regs().rip;
             if event == Event::TripleFault {
                 return Ok(Outcome::Ended(Exit::TripleFault));
+            }
+            alarms += u32::from(self.alarm.is_spent());
+            if alarms > if trap { MAX_ALARMS } else { MAX_ALARMS_IN_REP } {
+                // A fault that is dropped here is raised again.
+                cpu.vcpu.set_events(false, None);
+                return Ok(Outcome::Ended(Exit::Inexact(Inexact::Watchdog)));
             }
             if cpu.vcpu.event_in_flight().is_some() {
                 continue;

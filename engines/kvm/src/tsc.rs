@@ -11,7 +11,7 @@ use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
 use crate::host::{self, Vendor};
-use crate::kick::Alarm;
+use crate::kick::{self, Alarm};
 use crate::vcpu::Vcpu;
 use crate::{Result, failed};
 
@@ -21,9 +21,11 @@ ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xe1, kvm_device_attr);
 const RATE_TOLERANCE: u32 = 1000;
 /// The slowest rate that KVM takes.
 const FROZEN_KHZ: u32 = 1;
-/// How long before a tick the guest is called out: at first, and at most.
-const FIRST_GUARD: Duration = Duration::from_micros(40);
+/// How long before a tick the guest is called out: at least, and at most.
+const LEAST_GUARD: Duration = Duration::from_micros(40);
 const MAX_GUARD: Duration = Duration::from_micros(320);
+/// What each tick takes off a guard that was widened.
+const GUARD_DECAY: Duration = Duration::from_nanos(20);
 
 fn host_tsc() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.
@@ -147,36 +149,33 @@ pub struct Frozen {
 impl Frozen {
     pub fn new(vcpu: &mut Vcpu) -> Result<Self> {
         let scale = Scale::new(vcpu, FROZEN_KHZ)?;
-        Ok(Self { scale, guard: FIRST_GUARD, ticks: 0, switches: 0, alarm: Alarm::new()? })
+        Ok(Self { scale, guard: LEAST_GUARD, ticks: 0, switches: 0, alarm: Alarm::new()? })
     }
 
     /// Makes the guest read `value` until its next exit, which comes within a millisecond.
     pub fn hold(&mut self, vcpu: &mut Vcpu, value: u64) -> Result<()> {
         loop {
-            let now = host_tsc();
+            // In this order, a delay between the two makes the alarm early and not late.
+            let (time, now) = (kick::now(), host_tsc());
             let ticks = self.scale.scaled(now);
             let tick = self.scale.host_at(ticks + 1);
             let Some(safe) = self.scale.duration(tick - now).checked_sub(self.guard) else {
-                // Too short a wait to sleep through.
-                while host_tsc() < tick {
-                    std::hint::black_box((0..64u32).map(std::hint::black_box).count());
-                }
+                wait_until(tick);
                 continue;
             };
-            if ticks == self.ticks && !self.alarm.is_spent() {
-                return self.scale.set_offset(vcpu, value.wrapping_sub(ticks));
+            if ticks != self.ticks {
+                (self.ticks, self.switches) = (ticks, context_switches());
+                self.guard = (self.guard - GUARD_DECAY).max(LEAST_GUARD);
+                self.alarm.set_at(time + safe)?;
+            } else if self.alarm.is_spent() {
+                self.alarm.set_at(time + safe)?;
             }
-            // The next turn checks that we were not held up between reading the time and this.
-            self.alarm.set(safe)?;
-            self.switches = context_switches();
-            if self.scale.duration(host_tsc() - now) < self.guard / 2 {
-                self.ticks = ticks;
-            }
+            return self.scale.set_offset(vcpu, value.wrapping_sub(ticks));
         }
     }
 
-    /// After an exit: whether the guest may have seen a tick. If so, it is called out earlier from
-    /// now on. A thread that lost its core is past the tick too, but harmlessly: the alarm's signal
+    /// After an exit: whether the guest may have seen a tick. If so, it is called out earlier for
+    /// a while. A thread that lost its core is past the tick too, but harmlessly: the alarm's signal
     /// was waiting when it came back, so KVM did not enter the guest again.
     pub fn may_have_ticked(&mut self, left_guest_at: Moment) -> bool {
         let late =
@@ -195,6 +194,16 @@ pub struct Moment(u64);
 impl Moment {
     pub fn now() -> Self {
         Self(host_tsc())
+    }
+}
+
+/// Spins, since the wait is too short to sleep through.
+fn wait_until(tsc: u64) {
+    while host_tsc() < tsc {
+        // Reading the TSC is slow under an emulator or another hypervisor.
+        for turn in 0..64 {
+            std::hint::black_box(turn);
+        }
     }
 }
 

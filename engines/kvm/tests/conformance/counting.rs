@@ -99,19 +99,16 @@ fn hlt_counts_as_one_and_then_nothing_runs() {
 
 #[test]
 fn a_guest_that_only_faults_reaches_a_boundary() {
-    for kind in engines(&COUNTING) {
-        // Each handler starts with the other's fault, on a stack that never grows.
-        let mut rig =
-            Rig::new(kind, guest!["ud2"]).handle(6, guest!["div ecx"]).handle(0, guest!["ud2"]);
-        rig.write(DATA + 36, &STACK.to_le_bytes());
-        rig.edit(|state| state.tr.base = DATA);
-        for vector in [0, 6] {
-            let idt = rig.state().idt.base;
-            rig.write(idt + vector * 16 + 4, &[1]);
-        }
+    for kind in engines(&ALL) {
+        // Each handler starts with the other's fault.
+        let rig = Rig::new(kind, guest!["ud2"]).handle(6, guest!["div ecx"]);
+        let mut rig = rig.handle(0, guest!["ud2"]).with_own_stack(&[0, 6]);
         let stop = rig.run(10);
         assert_eq!(stop.executed, 0, "{kind:?}");
-        let ended = matches!(stop.exit, Exit::BudgetSpent | Exit::Inexact(Inexact::Watchdog));
+        let ended = matches!(
+            stop.exit,
+            Exit::BudgetSpent | Exit::Inexact(Inexact::Watchdog | Inexact::TimeSlice)
+        );
         assert!(ended, "{kind:?}: {stop:?}");
     }
 }

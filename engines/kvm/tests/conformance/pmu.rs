@@ -94,15 +94,11 @@ fn the_watchdog_ends_an_epoch_in_which_nothing_is_counted() {
     let Some(plan) = pmu_plan() else { return };
     let code = match plan.unit() {
         Unit::ConditionalBranches => guest!["2: inc rax", "jmp 2b"],
-        // A handler that faults at once, on a stack that never grows.
+        // A handler that faults at once.
         _ => guest!["inc rax", "ud2"],
     };
     for budget in [5, 1 << 20] {
-        let mut rig = Rig::with_plan(&plan, code).handle(6, guest!["ud2"]);
-        rig.write(DATA + 36, &STACK.to_le_bytes());
-        rig.edit(|state| state.tr.base = DATA);
-        let idt = rig.state().idt.base;
-        rig.write(idt + 6 * 16 + 4, &[1]);
+        let mut rig = Rig::with_plan(&plan, code).handle(6, guest!["ud2"]).with_own_stack(&[6]);
         assert_eq!(rig.run_epochs(|| budget).exit, Exit::Inexact(Inexact::Watchdog));
         assert!(rig.gpr(RAX) > 0);
     }

@@ -231,6 +231,18 @@ impl Rig {
         self
     }
 
+    /// Starts these handlers on a fresh stack each time, so that they can fault for ever.
+    pub fn with_own_stack(mut self, vectors: &[u8]) -> Self {
+        const TSS_IST1: u64 = 36;
+        const GATE_IST: u64 = 4;
+        self.edit(|state| state.tr.base = DATA);
+        self.write(DATA + TSS_IST1, &STACK.to_le_bytes());
+        for &vector in vectors {
+            self.write(IDT + u64::from(vector) * 16 + GATE_IST, &[1]);
+        }
+        self
+    }
+
     pub fn write(&self, address: u64, bytes: &[u8]) {
         self.ram.guest().write_slice(bytes, GuestAddress(address)).unwrap();
     }
