@@ -82,3 +82,16 @@ fn a_disk_that_another_machine_has_open_is_refused_even_during_a_takeover() {
     pair.kill_primary();
     refused(&ours, &flags, &["open in another machine"]);
 }
+
+#[test]
+fn a_copy_of_a_shared_disk_is_refused() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, guests::Workload::Read, 1 << 50, 1);
+    std::fs::copy(scene.path("disk.img"), scene.path("copy.img")).unwrap();
+    let flags = format!("{} --disk disk.img --disk-delay 5ms", guest.flags());
+    let (primary, address) = scene.primary("primary", &flags);
+    let backup = scene.backup("backup", &address, "--disk copy.img");
+    assert_eq!(backup.wait().code(), Some(2));
+    assert!(backup.messages().contains("copy.img is not the file that the primary writes to"));
+    assert!(primary.events("protected").is_empty());
+}

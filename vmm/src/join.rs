@@ -72,7 +72,7 @@ pub(crate) async fn join(
     let mut cause = "no replica has an address".to_string();
     loop {
         for address in addresses.clone() {
-            let me = place.member(Vec::new())?;
+            let me = place.member()?;
             let attempt = match knock(place, &address, &me).await {
                 Ok((Welcome::Offer(offer), reader, writer)) => {
                     let joined = accept(place, *offer, me, reader, writer, &mut addresses).await;
@@ -198,8 +198,15 @@ async fn prepare(place: &Place, offer: &Offer) -> Result<Ready, JoinError> {
         Err(error) => return Err(JoinError::Unreachable(error.to_string())),
     };
 
-    let disks = disk_configs(config, offer)?;
     let remote = claim::members(&record).any(|member| !is_local(&member.process));
+    let storage = open_disks(config, offer, remote)?;
+    let nets = Nets::open(&net_configs(config, offer)?, &description.spec.nics, !remote)?;
+    Ok(Ready { assembler, plan, court, record, storage, nets })
+}
+
+/// `remote` says that some member of the machine is on another host.
+fn open_disks(config: &Config, offer: &Offer, remote: bool) -> Result<Storage, Error> {
+    let (disks, specs) = (disk_configs(config, offer)?, &offer.description.spec.disks);
     if let Some(disk) = disks.iter().find(|disk| disk.needs_fence())
         && remote
         && config.fence.is_none()
@@ -209,25 +216,28 @@ async fn prepare(place: &Place, offer: &Offer) -> Result<Ready, JoinError> {
              --fence a command that cuts that host's power or storage, or use mode=mirror or \
              readonly=on",
             disk.path.display()
-        ))
-        .into());
+        )));
     }
-    for (disk, spec) in disks.iter().zip(&description.spec.disks) {
-        if disk.mode == DiskMode::Mirror {
-            Storage::create_copy(disk, spec.bytes)?;
+    for (disk, spec) in disks.iter().zip(specs).filter(|(disk, _)| disk.mode == DiskMode::Mirror) {
+        Storage::create_copy(disk, spec.bytes)?;
+    }
+    let storage = Storage::open(&disks, offer.description.id, Use::Joiner, config.simulation)?;
+    for ((disk, config), spec) in storage.disks.iter().zip(&disks).zip(specs) {
+        let (path, ours, theirs) = (disk.path().display(), disk.bytes(), spec.bytes);
+        if ours != theirs {
+            return Err(Error::input(format!(
+                "{path} has {ours} bytes and the machine's disk {theirs}; check --disk"
+            )));
+        }
+        let locks_reach = !remote || disk.path().is_file();
+        if config.needs_fence() && locks_reach && !disk.had_fellow() {
+            return Err(Error::input(format!(
+                "{path} is not the file that the primary writes to, or its storage shares no \
+                 locks; give that very file, or start the machine with mode=mirror"
+            )));
         }
     }
-    let storage = Storage::open(&disks, description.id, Use::Joiner, config.simulation)?;
-    for (disk, spec) in storage.disks.iter().zip(&description.spec.disks) {
-        if disk.bytes() != spec.bytes {
-            let (path, ours, theirs) = (disk.path().display(), disk.bytes(), spec.bytes);
-            let why =
-                format!("{path} has {ours} bytes and the machine's disk {theirs}; check --disk");
-            return Err(Error::Input(why).into());
-        }
-    }
-    let nets = Nets::open(&net_configs(config, offer)?, &description.spec.nics, !remote)?;
-    Ok(Ready { assembler, plan, court, record, storage, nets })
+    Ok(storage)
 }
 
 fn path(bytes: &[u8]) -> PathBuf {

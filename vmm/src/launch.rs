@@ -17,19 +17,24 @@ use crate::store::snapshot;
 use crate::vcpu::Blueprint;
 use crate::{Error, host};
 
-/// A machine that has passed every check, and has written nothing yet.
+/// A machine that has written nothing yet. Its kernel is checked as it is loaded.
 pub(crate) struct Prepared {
     pub blueprint: Blueprint,
     pub plan: EnginePlan,
     pub storage: Storage,
     /// Why this engine, if the user left the choice to us.
     pub choice: Option<String>,
+    pub source: Source,
 }
 
 /// Finds what is wrong with a configuration, without starting or writing anything.
 pub fn check(config: &Config) -> Result<(), Error> {
     match &config.role {
-        Role::Alone(launch) | Role::Primary { launch, .. } => prepare(config, launch).map(drop),
+        Role::Alone(launch) | Role::Primary { launch, .. } => {
+            let Blueprint { description, image, .. } = prepare(config, launch)?.blueprint;
+            let checked = machine::check_boot(&description.spec, &image);
+            checked.map_err(|error| blame(&launch.source, error))
+        }
         Role::Backup { .. } => Ok(()),
     }
 }
@@ -76,7 +81,7 @@ pub(crate) fn prepare(config: &Config, launch: &Launch) -> Result<Prepared, Erro
     if restored.is_none() {
         spec.tsc_khz = plan.tsc_khz();
     }
-    machine::check_boot(&spec, &image).map_err(|error| blame(&launch.source, error))?;
+    machine::check_spec(&spec).map_err(Error::input)?;
     check_recording(config, launch.mode, processor.engine)?;
     if launch.verified && launch.mode != Mode::Lockstep {
         return Err(Error::input(
@@ -99,10 +104,12 @@ pub(crate) fn prepare(config: &Config, launch: &Launch) -> Result<Prepared, Erro
         built_in,
         disk_modes: config.disks.iter().map(|disk| disk.mode).collect(),
     };
-    Ok(Prepared { blueprint: Blueprint { description, image, ram, state }, plan, storage, choice })
+    let blueprint = Blueprint { description, image, ram, state };
+    Ok(Prepared { blueprint, plan, storage, choice, source: launch.source.clone() })
 }
 
-fn blame(source: &Source, error: machine::MachineError) -> Error {
+/// Names the file that a machine could not be made from.
+pub(crate) fn blame(source: &Source, error: impl std::fmt::Display) -> Error {
     match source {
         Source::Boot { kernel: Some(path), .. } | Source::Snapshot(path) => {
             Error::input(format!("cannot boot {}: {error}", path.display()))

@@ -93,16 +93,21 @@ async fn lead(
     arbitration: Option<(Court, Option<Record>)>,
     start: &Start,
 ) -> Result<Outcome, Error> {
-    let Prepared { blueprint, plan, storage, choice } = prepared;
+    let Prepared { blueprint, plan, storage, choice, source } = prepared;
     let place = &site.place;
     let (description, image, ram) =
         (blueprint.description.clone(), blueprint.image.clone(), blueprint.ram.clone());
     let nets = Nets::open(&place.config.nets, &description.spec.nics, false)?;
-    let me = place.member(if arbitration.is_some() { storage.copies()? } else { Vec::new() })?;
-    let vcpu = vcpu::spawn(blueprint, plan, me.id, Duty::Lead, place.config.record.clone()).await?;
+    let mut me = place.member()?;
+    let vcpu = vcpu::spawn(blueprint, plan, me.id, Duty::Lead, place.config.record.clone()).await;
+    let vcpu = vcpu.map_err(|error| match error {
+        Error::Input(cause) => launch::blame(&source, cause),
+        failure => failure,
+    })?;
     storage.become_writer().await?;
     let (court, record) = match arbitration {
         Some((court, old)) => {
+            me.copies = storage.copies()?;
             let record = court.claim(old.as_ref(), me.clone()).await?;
             (Some(court), record)
         }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use proto::cluster::{CopyId, Member, ReplicaId};
+use proto::cluster::{Member, ReplicaId};
 use proto::wire::Hello;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -92,9 +92,10 @@ impl Place {
     }
 
     /// This process, under a new id.
-    pub(crate) fn member(&self, copies: Vec<CopyId>) -> Result<Member, Error> {
+    pub(crate) fn member(&self) -> Result<Member, Error> {
         let id = ReplicaId(host::random_u64()?);
-        Ok(Member { id, address: self.address(), process: backends::fence::identity(), copies })
+        let process = backends::fence::identity();
+        Ok(Member { id, address: self.address(), process, copies: Vec::new() })
     }
 }
 

@@ -48,6 +48,11 @@ impl Locks {
             && (readonly || !has_others(READING_MACHINES)?))
     }
 
+    /// Whether another replica of `machine` has claimed the file for writing.
+    pub fn has_fellow(&self, machine: u64) -> io::Result<bool> {
+        is_locked(&self.file, byte(WRITING_MACHINES.start + (machine % MACHINES as u64) as i64))
+    }
+
     pub fn try_become_writer(&self) -> io::Result<bool> {
         set_lock(&self.file, Lock::Exclusive, byte(WRITER))
     }

@@ -62,6 +62,7 @@ struct Inner {
     path: PathBuf,
     bytes: u64,
     readonly: bool,
+    had_fellow: bool,
     pool: Pool,
 }
 
@@ -72,9 +73,11 @@ impl Disk {
         let open = || {
             let (file, bytes) = image::open(path, options.readonly)?;
             let locks = Locks::claim(file.try_clone()?, options.machine, options.readonly)?;
+            let had_fellow = locks.has_fellow(options.machine).map_err(Problem::Lock)?;
             let store = store::open(file, &options)?;
             let pool = Pool::start(path, store, locks, options.delay)?;
-            Ok(Self(Arc::new(Inner { path: path.into(), bytes, readonly: options.readonly, pool })))
+            let (path, readonly) = (path.into(), options.readonly);
+            Ok(Self(Arc::new(Inner { path, bytes, readonly, had_fellow, pool })))
         };
         open().map_err(|problem| Error { path: path.into(), problem })
     }
@@ -85,6 +88,12 @@ impl Disk {
 
     pub fn bytes(&self) -> u64 {
         self.0.bytes
+    }
+
+    /// Whether another replica of the machine had this very file open for writing when this one
+    /// opened it. A block device's locks do not reach other hosts.
+    pub fn had_fellow(&self) -> bool {
+        self.0.had_fellow
     }
 
     pub fn blocks(&self) -> u64 {

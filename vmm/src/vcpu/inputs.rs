@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 use proto::io::Input;
-use proto::log::{Packet, Typist};
+use proto::log::{MAX_TYPISTS, Packet, Typist};
 use proto::spec::MAX_NICS;
 
 use super::guest::Guest;
@@ -25,6 +25,8 @@ pub(super) struct Inputs {
     completions: VecDeque<(Input, Instant)>,
     packets: [VecDeque<(Bytes, Instant)>; MAX_NICS],
     keys: VecDeque<Keys>,
+    /// Those who typed them, the latest last.
+    sessions: VecDeque<u64>,
     power_button: bool,
     /// Whether any of the above holds something, so that an empty boundary reads one flag.
     waiting: bool,
@@ -47,8 +49,19 @@ impl Inputs {
                 // A client that connects again sends again all that was not acknowledged.
                 self.keys.retain(|keys| keys.session != session || keys.offset < offset);
                 self.keys.push_back(Keys { session, offset, bytes });
+                self.drop_abandoned_keys(session);
             }
             Arrival::PowerButton => self.power_button = true,
+        }
+    }
+
+    /// Each client's window bounds its own keys, so only the number of clients needs a limit.
+    fn drop_abandoned_keys(&mut self, latest: u64) {
+        self.sessions.retain(|&session| session != latest);
+        self.sessions.push_back(latest);
+        if self.sessions.len() > MAX_TYPISTS {
+            let oldest = self.sessions.pop_front();
+            self.keys.retain(|keys| Some(keys.session) != oldest);
         }
     }
 
