@@ -16,10 +16,12 @@ use crate::host::gate::Gate;
 use crate::host::mapping::CodeMemory;
 use crate::mmu::tlb::EntryId;
 
-pub const CODE_BYTES: usize = 32 << 20;
+/// The cache is this fraction of the guest's memory, within these bounds. Linux boots in the least.
+const MEMORY_PER_CODE_BYTE: u64 = 16;
+const MIN_CODE_BYTES: u64 = 32 << 20;
+const MAX_CODE_BYTES: u64 = 64 << 20;
 /// More than the code of any one region.
 const REGION_ROOM: usize = 128 << 10;
-/// Regions start on a multiple of this, which keeps a write away from code that is running.
 const REGION_ALIGNMENT: u32 = 16;
 /// How many entries of the TLB may name one page of code.
 const MAX_ALIASES: usize = 4;
@@ -29,6 +31,10 @@ const MAX_DATA_WRITES: u32 = 4096;
 const MAX_BANS: usize = 64;
 
 const PAGE_BYTES: usize = PAGE as usize;
+
+pub fn default_bytes(memory_bytes: u64) -> usize {
+    (memory_bytes / MEMORY_PER_CODE_BYTE).clamp(MIN_CODE_BYTES, MAX_CODE_BYTES) as usize
+}
 
 /// Keys are small integers that we make, so one multiplication mixes them well enough.
 #[derive(Default)]
@@ -142,7 +148,7 @@ impl Cache {
         tables: &mut [context::Tables; 2],
         pages: u32,
     ) -> Self {
-        code.write(0, compiler.asm.code());
+        code.append(0, compiler.asm.code());
         let floor = compiler.asm.position();
         let cache = Self {
             code,
@@ -287,9 +293,8 @@ impl Cache {
             regions: self.compiler.options.regions,
         };
         self.compiler.compile(source, origin, &view, &mut self.tables);
-        self.code.write(origin, self.compiler.asm.code());
+        self.code.append(origin, self.compiler.asm.code());
         self.used = self.compiler.asm.position();
-        self.code.prefer_huge_pages(self.used);
 
         for &(offset, entry) in &self.compiler.entries {
             self.entries
@@ -349,9 +354,9 @@ impl Cache {
         }
     }
 
-    /// Points a branch from another page at `entry`, until that page's code goes.
-    pub fn link_far(&mut self, branch: u32, identity: u16, entry: Entry) {
-        let former = self.code.retarget(branch, entry.checked);
+    /// Points a branch from another page at a checked entry, until that page's code goes.
+    pub fn link_far(&mut self, branch: u32, identity: u16, checked: u32) {
+        let former = self.code.retarget(branch, checked);
         self.page_mut(identity).arrivals.push((branch, former));
     }
 

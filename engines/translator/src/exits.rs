@@ -198,15 +198,18 @@ impl Translator {
         let clearings = self.cache.clearings;
         self.cache.make_room(&mut self.context.tables);
         let (identity, entry) = self.code_for_rip(pace)?;
-        match site.filter(|_| self.cache.clearings == clearings) {
-            Some(Site { reason: Reason::FarLink, detail, .. }) => {
-                self.cache.link_far(detail, identity, entry)
+        match (site.filter(|_| self.cache.clearings == clearings), entry.checked) {
+            (Some(Site { reason: Reason::Link(_), detail, .. }), _) => {
+                self.cache.code.retarget(detail, entry.direct);
             }
-            Some(Site { detail, .. }) => _ = self.cache.code.retarget(detail, entry.direct),
-            None => {
+            (Some(site), Some(checked)) => {
+                self.cache.link_far(site.detail, identity, checked.get())
+            }
+            (None, Some(checked)) => {
                 let (user, index) = (usize::from(self.is_user()), jump_index(self.context.cpu.rip));
-                self.context.tables[user].jumps[index] = self.cache.code.address(entry.checked);
+                self.context.tables[user].jumps[index] = self.cache.code.address(checked.get());
             }
+            (_, None) => {}
         }
         Ok(Some(entry.direct))
     }

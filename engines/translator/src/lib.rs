@@ -45,13 +45,13 @@ pub struct Tuning {
     pub regions: bool,
     /// Test with `LOOP`, which suits AMD's processors, and not with `JRCXZ`.
     pub loop_guards: bool,
-    /// The size of the code cache, from 256 KiB to 1 GiB.
-    pub code_bytes: usize,
+    /// The size of the code cache, from 256 KiB to 1 GiB. By default it suits the guest's memory.
+    pub code_bytes: Option<usize>,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { regions: true, loop_guards: host::has_fast_loop(), code_bytes: cache::CODE_BYTES }
+        Self { regions: true, loop_guards: host::has_fast_loop(), code_bytes: None }
     }
 }
 
@@ -97,7 +97,8 @@ impl Translator {
         host::check_processor()?;
         host::signals::install();
         let mut context = SharedContext::new(CpuState::long_mode(0, 0, 0))?;
-        let code = CodeMemory::new(tuning.code_bytes.clamp(256 << 10, 1 << 30))?;
+        let code_bytes = tuning.code_bytes.unwrap_or(cache::default_bytes(ram.bytes()));
+        let code = CodeMemory::new(code_bytes.clamp(256 << 10, 1 << 30))?;
         let mut asm = Asm::new(context.address(), tuning.loop_guards);
         let gate = Gate::assemble(&mut asm);
         let options = Options {

@@ -3,6 +3,8 @@
 //! The budget is charged once for each straight run of instructions, and checked at each entry and
 //! at the head of each loop. A site records how far the charge lags behind.
 
+use std::num::NonZeroU32;
+
 use iced_x86::{Encoder, Mnemonic};
 
 use super::classify::{self, Class, Units};
@@ -52,6 +54,8 @@ pub struct Emitter<'a> {
     /// The step that is being emitted.
     pub current: usize,
     uncharged: i32,
+    /// How far the guest's stack pointer has yet to move, within a run of pushes and pops.
+    pub stack_lag: i32,
     /// The group whose address is still in `RSI`.
     pub group_in_scratch: Option<usize>,
     checked_units: Units,
@@ -83,6 +87,7 @@ impl<'a> Emitter<'a> {
             forward_branches: Vec::new(),
             current: 0,
             uncharged: 0,
+            stack_lag: 0,
             group_in_scratch: None,
             checked_units: Units::default(),
         }
@@ -152,10 +157,11 @@ impl<'a> Emitter<'a> {
             self.checked_units = Units::default();
         }
         if self.source.exact {
-            let checked = self.asm.position();
-            if is_entry && !self.options.regions {
-                self.check_identity(step.offset);
-            }
+            let checked = if is_entry && !self.options.regions {
+                self.check_identity(step.offset)
+            } else {
+                None
+            };
             if is_entry || self.options.regions {
                 self.entries.push((step.offset, Entry { direct: self.asm.position(), checked }));
             }
@@ -163,8 +169,7 @@ impl<'a> Emitter<'a> {
             self.exit_from(spent, Reason::Spent, 0, None);
         } else {
             if is_entry {
-                let checked = self.asm.position();
-                self.check_identity(step.offset);
+                let checked = self.check_identity(step.offset);
                 self.entries.push((step.offset, Entry { direct: self.asm.position(), checked }));
                 self.set_swaps(self.region_swaps);
             }
@@ -198,11 +203,14 @@ impl<'a> Emitter<'a> {
         self.asm.guard()
     }
 
-    fn check_identity(&mut self, offset: u16) {
+    /// Emits a checked entry, and returns its position.
+    fn check_identity(&mut self, offset: u16) -> Option<NonZeroU32> {
+        let start = NonZeroU32::new(self.asm.position());
         let mismatch = self.guard_page(self.source.page, offset);
         self.asm.point(mismatch, self.gate.mismatch[usize::from(self.source.user)]);
         self.asm.lea(RSI, Mem::at(RSI, -i32::from(offset)));
         self.asm.store(self.asm.field(field!(page_base)), RSI);
+        start
     }
 
     fn check_budget(&mut self, need: i32) -> Patch {

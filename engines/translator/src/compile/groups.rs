@@ -5,7 +5,7 @@
 //! exact block, which checks each access by itself.
 
 use super::classify::Class;
-use super::step::{Access, Base, Check, Index, Step};
+use super::step::{Access, Base, Check, Index, Step, members};
 use crate::arch::PAGE;
 use crate::host::context::MAX_GROUPS;
 
@@ -87,11 +87,7 @@ fn apply(step: &Step, known: &mut Known) {
         let (group, delta) = known[register]?;
         Some((register, (group, delta.checked_add(by.try_into().ok()?)?)))
     });
-    let mut writes = step.writes;
-    while writes != 0 {
-        known[writes.trailing_zeros() as usize] = None;
-        writes &= writes - 1;
-    }
+    members(step.writes).for_each(|register| known[register] = None);
     if let Some((register, state)) = moved {
         known[register] = Some(state);
     }
@@ -132,15 +128,15 @@ impl Finder<'_> {
 
     fn join(&mut self, access: &mut Access, (group, delta): (u8, i32), leads: bool) -> bool {
         let offset = access.address.displacement + i64::from(delta);
-        let members = &mut self.groups[usize::from(group)];
-        let low = members.low.min(offset);
-        let high = members.high.max(offset + i64::from(access.usage.size));
-        if high - low > MAX_SPAN && members.base != Base::Page {
+        let joined = &mut self.groups[usize::from(group)];
+        let low = joined.low.min(offset);
+        let high = joined.high.max(offset + i64::from(access.usage.size));
+        if high - low > MAX_SPAN && joined.base != Base::Page {
             return false;
         }
-        (members.low, members.high) = (low, high);
-        members.writes |= access.usage.writes;
-        members.members += 1;
+        (joined.low, joined.high) = (low, high);
+        joined.writes |= access.usage.writes;
+        joined.members += 1;
         access.check = Check::Grouped { group: group.into(), offset, leads };
         true
     }

@@ -16,6 +16,8 @@ pub mod site;
 mod stack;
 pub mod step;
 
+use std::num::NonZeroU32;
+
 use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
 
 use self::groups::{Bans, Group};
@@ -57,7 +59,8 @@ pub struct Entry {
     /// For a branch from the same page.
     pub direct: u32,
     /// For any other, with the guest address in `RSI`: it checks that this is the right code.
-    pub checked: u32,
+    /// Exact blocks have it only where there are no regions.
+    pub checked: Option<NonZeroU32>,
 }
 
 /// The side tables of all code in the cache.

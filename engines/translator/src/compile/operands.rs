@@ -6,7 +6,7 @@ use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use super::classify;
 use super::emit::Emitter;
 use super::placement::Swaps;
-use super::step::{Address, OPERAND, Registers, Step, number};
+use super::step::{Address, OPERAND, Registers, Step, members, number};
 use crate::host::asm::{Mem, Operand, RCX, RSI, Reg};
 use crate::host::context::field;
 use crate::host::gate::{HOMES, register_slot};
@@ -14,6 +14,7 @@ use crate::host::gate::{HOMES, register_slot};
 /// A host register with a guest register in it, for an instruction that needs a third scratch
 /// register. Such an instruction has no other register operand.
 const BORROWED: Reg = 7;
+const MAX_REGISTER_OPERANDS: usize = 3;
 
 fn is_high_byte(register: Register) -> bool {
     (Register::AH..=Register::BH).contains(&register)
@@ -49,12 +50,7 @@ fn set_memory(instruction: &mut Instruction, operand: Mem) {
 impl Emitter<'_> {
     /// Where a guest register is, at this point of the code.
     pub fn place(&self, register: usize) -> Operand {
-        let mut home = register;
-        for (spilled, partner) in self.swaps.pairs() {
-            if register == spilled || register == partner {
-                home = spilled + partner - register;
-            }
-        }
+        let home = self.swaps.home(register);
         HOMES[home].map_or_else(|| register_slot(self.asm, home).into(), Operand::Reg)
     }
 
@@ -191,11 +187,16 @@ impl Emitter<'_> {
         mut memory: Option<Mem>,
         may_trap: bool,
     ) {
-        let original = instruction;
-        let operands = || classify::registers(&original).filter(|(_, register)| register.is_gpr());
+        let mut found = [(0, Register::None); MAX_REGISTER_OPERANDS];
+        let mut count = 0;
+        for operand in classify::registers(&instruction).filter(|(_, register)| register.is_gpr()) {
+            found[count] = operand;
+            count += 1;
+        }
+        let operands = || found[..count].iter().copied();
         // An instruction that names a high byte can have no REX prefix.
         let legacy = operands().any(|(_, register)| is_high_byte(register));
-        let mut moved: Registers = Registers::from(classify::needs_rcx(&original)) << cpu::RCX;
+        let mut moved: Registers = Registers::from(classify::needs_rcx(&instruction)) << cpu::RCX;
         let pins_rcx =
             moved != 0 || legacy && operands().any(|(_, register)| number(register) == cpu::RCX);
         let mut hosts = [0; 16];
@@ -212,12 +213,11 @@ impl Emitter<'_> {
             *operand = self.collapse(*operand);
         }
 
-        let moved = || (0..16).filter(move |register| moved >> register & 1 != 0);
         let mut spare =
             [(!pins_rcx).then_some(RCX), memory.is_none().then_some(RSI)].into_iter().flatten();
         let saved = self.asm.field(field!(borrowed));
         let mut borrowed = false;
-        for register in moved() {
+        for register in members(moved) {
             let host = if pins_rcx && register == cpu::RCX { Some(RCX) } else { spare.next() };
             hosts[register] = self.clobber(host.unwrap_or(BORROWED));
             if host.is_none() {
@@ -241,7 +241,7 @@ impl Emitter<'_> {
         }
         self.encode(instruction);
 
-        for register in moved().filter(|register| step.writes >> register & 1 != 0) {
+        for register in members(moved & step.writes) {
             self.asm.store(self.place(register), hosts[register]);
         }
         if borrowed {

@@ -6,7 +6,7 @@
 use epoch::cpu::{RAX, RBX, RDX};
 
 use super::classify::Class;
-use super::step::{Address, Base, Check, Index, Step};
+use super::step::{Address, Base, Check, Index, Step, members};
 
 /// The guest registers whose home is in memory.
 pub const SPILLED: [usize; 3] = [9, 10, 11];
@@ -31,7 +31,21 @@ impl Swaps {
             .filter(|(spilled, partner)| spilled != partner)
     }
 
+    /// The guest register whose usual place `register` has.
+    pub fn home(self, register: usize) -> usize {
+        if self == Self::NONE {
+            return register;
+        }
+        let pair =
+            self.pairs().find(|&(spilled, partner)| register == spilled || register == partner);
+        pair.map_or(register, |(spilled, partner)| spilled + partner - register)
+    }
+
     pub fn choose(steps: &[Step]) -> Self {
+        let named = steps.iter().fold(0, |all, step| all | step.named);
+        if SPILLED.iter().all(|register| named >> register & 1 == 0) {
+            return Self::NONE;
+        }
         let mut uses = [0; 16];
         let mut cost = SWAP_COST;
         let mut loop_end = None;
@@ -54,12 +68,9 @@ impl Swaps {
                     uses[register] += weight;
                 }
             }
-            for mut set in [step.reads, step.writes] {
-                while set != 0 {
-                    uses[set.trailing_zeros() as usize] += weight;
-                    set &= set - 1;
-                }
-            }
+            members(step.reads)
+                .chain(members(step.writes))
+                .for_each(|register| uses[register] += weight);
         }
 
         let mut swaps = Self::NONE;

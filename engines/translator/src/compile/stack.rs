@@ -3,8 +3,9 @@
 use epoch::cpu::{RBP, RSP};
 use iced_x86::OpKind;
 
+use super::classify::Class;
 use super::emit::Emitter;
-use super::step::{OPERAND, STACK, Step, number};
+use super::step::{Check, OPERAND, STACK, Step, number};
 use crate::arch::flags;
 use crate::host::asm::{Mem, Operand, RCX, RSI};
 use crate::host::context::field;
@@ -17,6 +18,24 @@ impl Emitter<'_> {
         self.asm.load(RCX, operand);
         self.asm.store(stash, RCX);
         stash
+    }
+
+    /// Moves the stack pointer, unless the next step can neither see it nor stop, and will move it too.
+    fn move_stack_pointer(&mut self, by: i32) {
+        self.stack_lag += by;
+        let blind = self.steps.get(self.current + 1).is_some_and(|next| {
+            matches!(next.class, Class::Push | Class::Pop)
+                && !next.is_label
+                && next.accesses[STACK].is_some_and(|access| {
+                    matches!(access.check, Check::Grouped { leads: false, .. })
+                })
+                && next.instruction.op0_kind() == OpKind::Register
+                && number(next.instruction.op0_register()) != RSP
+        });
+        if !blind {
+            let lag = std::mem::take(&mut self.stack_lag);
+            self.adjust(RSP, lag);
+        }
     }
 
     pub fn push(&mut self, step: &Step) {
@@ -34,7 +53,7 @@ impl Emitter<'_> {
             }
             None => self.asm.store_constant(8, top, step.instruction.immediate(0) as i32),
         }
-        self.adjust(RSP, -8);
+        self.move_stack_pointer(-8);
     }
 
     /// Loads a guest register from memory. May change `RCX`.
@@ -53,7 +72,7 @@ impl Emitter<'_> {
         let top = self.access(step.accesses[STACK]);
         self.load_register(register, top);
         if register != RSP {
-            self.adjust(RSP, 8);
+            self.move_stack_pointer(8);
         }
     }
 

@@ -101,6 +101,14 @@ pub struct Access {
 /// A set of guest registers, a bit for each.
 pub type Registers = u16;
 
+pub fn members(mut set: Registers) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        lowest
+    })
+}
+
 pub struct Step {
     pub instruction: Instruction,
     /// From the start of the page.
@@ -108,7 +116,8 @@ pub struct Step {
     pub class: Class,
     /// The memory operand, then the instruction's own use of the stack.
     pub accesses: [Option<Access>; 2],
-    /// The register operands whose old values matter, and every register that may change.
+    /// Every register that it uses, the operands whose old values matter, and what may change.
+    pub named: Registers,
     pub reads: Registers,
     pub writes: Registers,
     /// The step that a direct branch goes to, if that is in the region.
@@ -137,6 +146,7 @@ impl Step {
             instruction,
             class,
             accesses: [None; 2],
+            named: 0,
             reads: 0,
             writes: 0,
             target: None,
@@ -165,10 +175,10 @@ impl Step {
     fn describe_operands(&mut self, factory: &mut InstructionInfoFactory) {
         let instruction = &self.instruction;
         let info = factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE);
-        for used in info.used_registers() {
-            if used.register().is_gpr() && is_write(used.access()) {
-                self.writes |= 1 << number(used.register());
-            }
+        for used in info.used_registers().iter().filter(|used| used.register().is_gpr()) {
+            let register = 1 << number(used.register());
+            self.named |= register;
+            self.writes |= if is_write(used.access()) { register } else { 0 };
         }
         if classify::needs_rcx(instruction) {
             self.reads |= 1 << RCX;

@@ -1,7 +1,9 @@
 //! Host memory with special needs: the code cache's two views, and memory below 2 GiB.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::FromRawFd;
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 
 use epoch::EngineError;
@@ -73,9 +75,15 @@ impl Drop for Mapping {
 }
 
 /// Memory for compiled code. One view can be written and another executed; neither can be both.
+///
+/// A page counts towards the process's resident memory once for each view that has touched it. So
+/// the writable view serves only the newest huge page, and older code changes through the file.
 pub struct CodeMemory {
+    file: File,
     writable: Mapping,
     executable: Mapping,
+    /// Where the huge page that is being filled starts.
+    newest: usize,
     /// How much of the cache has been offered huge pages.
     huge_bytes: usize,
 }
@@ -88,18 +96,15 @@ impl CodeMemory {
             return Err(failed("creating the code cache"));
         }
         // SAFETY: the descriptor is new, and nobody else owns it.
-        let file = std::fs::File::from(unsafe { OwnedFd::from_raw_fd(fd) });
+        let file = unsafe { File::from_raw_fd(fd) };
         file.set_len(bytes as u64)
             .map_err(|source| EngineError::Host { operation: "sizing the code cache", source })?;
         let view = |protection| {
-            Mapping::new(bytes, protection, MAP_SHARED, file.as_raw_fd())
+            Mapping::new(bytes, protection, MAP_SHARED, fd)
                 .ok_or_else(|| failed("mapping the code cache"))
         };
-        Ok(Self {
-            writable: view(PROT_READ | PROT_WRITE)?,
-            executable: view(PROT_READ | PROT_EXEC)?,
-            huge_bytes: 0,
-        })
+        let (writable, executable) = (view(PROT_READ | PROT_WRITE)?, view(PROT_READ | PROT_EXEC)?);
+        Ok(Self { file, writable, executable, newest: 0, huge_bytes: 0 })
     }
 
     pub fn len(&self) -> usize {
@@ -111,31 +116,42 @@ impl CodeMemory {
         self.executable.start.as_ptr() as u64 + u64::from(position)
     }
 
-    /// Asks for huge pages under the first `used` bytes. A kernel's code is spread so widely that
-    /// the host's instruction TLB would otherwise miss all the time.
-    pub fn prefer_huge_pages(&mut self, used: u32) {
-        let next = self.huge_bytes + HUGE_PAGE_BYTES;
-        if used as usize > self.huge_bytes.max(SMALL_CODE_BYTES) && next <= self.len() {
-            self.writable.advise(self.huge_bytes, HUGE_PAGE_BYTES, MADV_COLLAPSE);
-            self.huge_bytes = next;
-        }
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
+    fn write_through_view(&mut self, position: usize, code: &[u8]) {
         // SAFETY: the view is ours and writable, and the other view only runs while we are not
         // borrowed.
-        unsafe { std::slice::from_raw_parts_mut(self.writable.start.as_ptr(), self.writable.bytes) }
+        let view =
+            unsafe { std::slice::from_raw_parts_mut(self.writable.start.as_ptr(), self.len()) };
+        view[position..][..code.len()].copy_from_slice(code);
     }
 
-    pub fn write(&mut self, position: u32, code: &[u8]) {
-        self.bytes()[position as usize..][..code.len()].copy_from_slice(code);
+    /// Adds code after all that is in use.
+    pub fn append(&mut self, position: u32, code: &[u8]) {
+        let end = position as usize + code.len();
+        self.write_through_view(position as usize, code);
+        // A kernel's code is spread so widely that on small pages the host's TLB misses all the time.
+        if end > self.huge_bytes.max(SMALL_CODE_BYTES)
+            && self.huge_bytes + HUGE_PAGE_BYTES <= self.len()
+        {
+            self.writable.advise(self.huge_bytes, HUGE_PAGE_BYTES, MADV_COLLAPSE);
+            self.huge_bytes += HUGE_PAGE_BYTES;
+        }
+        let newest = end - end % HUGE_PAGE_BYTES;
+        if std::mem::replace(&mut self.newest, newest) != newest {
+            // Shared memory keeps its contents.
+            self.writable.advise(0, self.len(), libc::MADV_DONTNEED);
+        }
     }
 
     /// Points the 32-bit displacement at `position` to `target`, and returns its former target.
     pub fn retarget(&mut self, position: u32, target: u32) -> u32 {
-        let next = position + 4;
-        let field = self.bytes()[position as usize..].first_chunk_mut().expect("inside the cache");
-        let former = std::mem::replace(field, target.wrapping_sub(next).to_le_bytes());
-        u32::from_le_bytes(former).wrapping_add(next)
+        let (start, next) = (position as usize, position + 4);
+        assert!(next as usize <= self.len());
+        // SAFETY: the four bytes are inside the view, which is readable.
+        let former = unsafe { self.executable.start.add(start).cast::<u32>().read_unaligned() };
+        let field = target.wrapping_sub(next).to_le_bytes();
+        if start >= self.newest || self.file.write_all_at(&field, position.into()).is_err() {
+            self.write_through_view(start, &field);
+        }
+        former.wrapping_add(next)
     }
 }

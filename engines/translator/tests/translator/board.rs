@@ -295,6 +295,6 @@ pub fn tunings() -> [Tuning; 3] {
     [
         default,
         Tuning { regions: false, ..default },
-        Tuning { loop_guards: !default.loop_guards, code_bytes: 256 << 10, ..default },
+        Tuning { loop_guards: !default.loop_guards, code_bytes: Some(256 << 10), ..default },
     ]
 }

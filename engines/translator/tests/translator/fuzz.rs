@@ -86,6 +86,13 @@ fn random_piece(random: &mut Rng) -> Vec<u8> {
         }
         .to_vec(),
         25 => vec![random.u8(..)],
+        // CALL or JMP through RAX, to one of few places, so that guesses at the target recur.
+        26 => {
+            let target = (CODE + 64 * random.u64(..CODE_BYTES as u64 / 64)) as u32;
+            [&[0xb8], &target.to_le_bytes()[..], &[0xff, random.choice([0xd0, 0xe0]).unwrap()]]
+                .concat()
+        }
+        27 if random.u8(..4) == 0 => vec![0xc3],
         _ => random_instruction(random).1,
     }
 }

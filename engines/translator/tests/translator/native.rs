@@ -16,6 +16,8 @@ const GENERAL: [c_int; 16] = [
     REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9,
     REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
 ];
+/// Programs compute with their addresses, so a seed repeats only at a fixed one.
+const ARENA_START: usize = 0x2000_0000;
 const UD2_BYTES: u64 = 2;
 /// In a signal's frame: the mark of an XSAVE area, and its bitmap of parts that are in use.
 const XSAVE_MARK: (usize, u32) = (464, 0x4650_5853);
@@ -105,11 +107,11 @@ impl Arena {
     pub fn new(bytes: usize, gs_base: u64) -> Self {
         const ARCH_SET_GS: c_long = 0x1001;
         let (protection, flags) =
-            (PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT);
-        // SAFETY: the kernel picks the address, and neither Rust nor the C library uses GS.
+            (PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE);
+        // SAFETY: the mapping replaces nothing, and neither Rust nor the C library uses GS.
         let start = unsafe {
             assert_eq!(syscall(SYS_arch_prctl, ARCH_SET_GS, gs_base), 0);
-            mmap(null_mut(), bytes, protection, flags, -1, 0)
+            mmap(ARENA_START as *mut c_void, bytes, protection, flags, -1, 0)
         };
         assert_ne!(start, MAP_FAILED);
         Self { start: start as u64, bytes }
