@@ -165,7 +165,7 @@ fn the_primary_goes_on_when_its_backup_dies() {
 fn console_bytes_cross_takeovers_once_in_both_directions() {
     let scene = Scene::new();
     let Some(linux) = Linux::small(&scene) else { return };
-    let guest = linux.running("stty -echo; echo listening; head -n 3000; echo heard");
+    let guest = linux.running("stty -echo -ixoff; echo listening; head -n 3000; echo heard");
     let pair = scene.start("pair", &format!("pair {guest} --disk root.img {LONG_TIMEOUT}"));
     pair.wait_console("listening\n");
     let lines: Vec<_> = (0..3000).map(|n| format!("{n} bottles on the wall\n")).collect();
