@@ -22,7 +22,18 @@ use vmm::Error;
 const EXIT_FAILURE: u8 = 1;
 const EXIT_BAD_INPUT: u8 = 2;
 
+/// With a backup, stopping is the safe failure: a broken invariant on any thread or task ends the
+/// whole replica. A profile's `panic = "abort"` would make tests build every crate twice.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
 fn main() -> ExitCode {
+    abort_on_panic();
     let result = args::parse(std::env::args_os().collect()).and_then(|command| {
         // One thread: the guest, its devices and the channel never wait for each other's wake-ups.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
