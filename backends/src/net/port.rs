@@ -64,7 +64,7 @@ impl Port {
     }
 
     /// For a backup on its primary's host. A tap admits one process, so this port opens it only
-    /// when it first sends or [discards](Self::discard_stale).
+    /// when it first sends.
     pub fn tap_on_takeover(name: &str) -> Result<Self, Error> {
         Ok(Self::start(Endpoint::Tap(Tap::find(name)?), None))
     }
@@ -135,11 +135,8 @@ impl Port {
         state.held.push_back(frame);
     }
 
-    /// Throws away what arrived while this replica was a backup. Call it before the announcement.
+    /// Throws away the frames that have arrived and not been read.
     pub fn discard_stale(&self) {
-        if std::mem::take(&mut self.common.state.lock().unwrap().dormant) {
-            self.common.wake_keeper.notify_one();
-        }
         let Some(link) = self.common.link() else { return };
         for _ in 0..MAX_DISCARDED_FRAMES {
             if self.common.endpoint.read(link.get_ref()).is_err() {

@@ -86,7 +86,6 @@ async fn a_backup_starts_with_no_stale_frames_and_inherits_its_hosts_tap() {
     assert_eq!(answered(&primary).await, 2);
 
     drop(primary);
-    backup.discard_stale();
     announcement(mac(3)).into_iter().for_each(|frame| backup.send(frame));
     backup.send(question(3));
     assert_eq!(answered(&backup).await, 3);

@@ -36,9 +36,16 @@ impl Node<'_> {
             Action::Dial(primary) => self.dial(primary),
             Action::Release(outputs) => outputs.into_iter().for_each(|held| self.release(held)),
             Action::Execute(seq, entry) => {
+                self.nets.follow(&entry);
                 self.vcpu.shared.follow(Follow::Execute { seq, entry, received: self.heard_at });
             }
-            Action::Retire(_) => {}
+            Action::Retire(outputs) => {
+                for held in outputs {
+                    if let Gated::Packet(packet) = held.output {
+                        self.nets.retire(&packet);
+                    }
+                }
+            }
             Action::Drain => self.vcpu.shared.follow(Follow::Drain),
             Action::Arbiter(request) => self.ask_arbiter(request),
             Action::Fence(victims) => self.fence(victims),

@@ -12,6 +12,7 @@ mod joins;
 mod link;
 mod nets;
 mod notes;
+mod sieve;
 mod tally;
 
 use std::collections::{BTreeMap, HashMap};

@@ -1,6 +1,5 @@
 //! The machine's network ports on this host.
 
-use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,12 +7,14 @@ use std::time::{Duration, Instant};
 
 use backends::Health;
 use backends::net::{Port, announcement};
-use proto::log::Packet;
+use proto::io::Input;
+use proto::log::{Entry, Packet, Record};
 use proto::spec::NicSpec;
 use proto::wire;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::sieve::Sieve;
 use crate::Error;
 use crate::config::{NetConfig, NetPort};
 use crate::vcpu::{Arrival, Lead, Shared};
@@ -21,21 +22,13 @@ use crate::vcpu::{Arrival, Lead, Shared};
 /// With this many waiting for the guest, further frames stay in the host's own queue.
 const MAX_WAITING_PACKETS: usize = 512;
 const FULL_POLL: Duration = Duration::from_millis(1);
-/// How many of the frames that reach a backup's port it remembers.
-const MAX_OVERHEARD: usize = 256;
-/// A frame that came this long before the primary's last word may be missing from its log.
-const OVERHEARD_MARGIN: Duration = Duration::from_millis(20);
 /// The gaps between announcements, in case one is lost or a switch port is slow to come up.
 const ANNOUNCEMENT_GAPS_MS: [u64; 5] = [50, 100, 200, 400, 800];
 
-type Overheard = VecDeque<(Packet, Instant)>;
-
 struct Nic {
     config: NetPort,
-    mac: [u8; 6],
     port: Port,
-    /// On a backup, the latest frames for the guest. `None` once live.
-    overheard: Mutex<Option<Overheard>>,
+    sieve: Mutex<Sieve>,
 }
 
 pub(crate) struct Nets {
@@ -44,25 +37,15 @@ pub(crate) struct Nets {
 }
 
 impl Nic {
-    fn overheard(&self) -> MutexGuard<'_, Option<Overheard>> {
-        self.overheard.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn is_for_guest(&self, frame: &[u8]) -> bool {
-        let (Some(to), Some(from)) = (frame.get(..6), frame.get(6..12)) else { return false };
-        (to == self.mac || to[0] & 1 == 1) && from != self.mac
+    fn sieve(&self) -> MutexGuard<'_, Sieve> {
+        self.sieve.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn receive(self: Arc<Self>, nic: u8, shared: Arc<Shared>) {
         loop {
-            let packet = Packet { nic, frame: self.port.recv().await };
-            match &mut *self.overheard() {
-                None => deliver(&shared, packet, Instant::now()),
-                Some(overheard) if self.is_for_guest(&packet.frame) => {
-                    overheard.drain(..(overheard.len() + 1).saturating_sub(MAX_OVERHEARD));
-                    overheard.push_back((packet, Instant::now()));
-                }
-                Some(_) => {}
+            let (frame, at) = (self.port.recv().await, Instant::now());
+            if let Some(frame) = self.sieve().receive(frame, at) {
+                deliver(&shared, Packet { nic, frame }, at);
             }
             while shared.waiting_packets[usize::from(nic)].load(Relaxed) >= MAX_WAITING_PACKETS {
                 sleep(FULL_POLL).await;
@@ -72,7 +55,7 @@ impl Nic {
     }
 
     fn announce(&self) {
-        announcement(self.mac).into_iter().for_each(|frame| self.port.send(frame));
+        self.sieve().addresses().flat_map(announcement).for_each(|frame| self.port.send(frame));
     }
 }
 
@@ -96,13 +79,8 @@ impl Nets {
                 NetPort::Tap(name) => Port::tap(name),
                 NetPort::Socket(path) => Port::socket(path),
             };
-            let (config, overheard) = (config.port.clone(), Mutex::new(Some(VecDeque::new())));
-            Ok(Arc::new(Nic {
-                config,
-                mac: spec.mac,
-                port: port.map_err(Error::input)?,
-                overheard,
-            }))
+            let (port, sieve) = (port.map_err(Error::input)?, Mutex::new(Sieve::new(spec.mac)));
+            Ok(Arc::new(Nic { config: config.port.clone(), port, sieve }))
         };
         let nics = configs.iter().zip(specs).map(open).collect::<Result<_, Error>>()?;
         Ok(Self { nics, tasks: JoinSet::new() })
@@ -110,17 +88,45 @@ impl Nets {
 
     pub(super) fn listen(&mut self, shared: &Arc<Shared>) {
         for (index, nic) in (0..).zip(&self.nics) {
+            // What came during a join is part of the state that was copied.
+            nic.port.discard_stale();
             self.tasks.spawn(nic.clone().receive(index, shared.clone()));
         }
     }
 
-    /// Tells the network where the guest now is. Frames that reached this host since the last
-    /// primary was `heard` go to the guest: a client would take 200 ms to send them again.
+    /// On a backup: notes which frames the primary has given to the guest.
+    pub(super) fn follow(&self, entry: &Entry) {
+        match entry {
+            Entry::Batch(batch) => {
+                for record in &batch.records {
+                    if let Record::Input(Input::Packet { nic, frame }) = record
+                        && let Some(nic) = self.nics.get(usize::from(*nic))
+                    {
+                        nic.sieve().logged(frame);
+                    }
+                }
+            }
+            Entry::Commit { .. } => {
+                self.nics.iter().for_each(|nic| nic.sieve().checkpointed(Instant::now()));
+            }
+            Entry::Begin(_) | Entry::Piece(_) => {}
+        }
+    }
+
+    /// On a backup: notes a packet that the primary has sent.
+    pub(super) fn retire(&self, packet: &Packet) {
+        if let Some(nic) = self.nics.get(usize::from(packet.nic)) {
+            nic.sieve().sent(&packet.frame);
+        }
+    }
+
+    /// Tells the network where the guest now is, and gives the guest the frames that the last
+    /// primary missed. That primary was last `heard` then.
     pub(super) fn go_live(&mut self, shared: &Shared, heard: Instant) {
-        for nic in &self.nics {
-            let overheard = nic.overheard().take().unwrap_or_default();
-            let recent = overheard.into_iter().filter(|(_, at)| *at + OVERHEARD_MARGIN >= heard);
-            recent.for_each(|(packet, at)| deliver(shared, packet, at));
+        for (index, nic) in (0..).zip(&self.nics) {
+            for (frame, at) in nic.sieve().go_live(heard) {
+                deliver(shared, Packet { nic: index, frame }, at);
+            }
             nic.announce();
             let nic = nic.clone();
             self.tasks.spawn(async move {
@@ -134,6 +140,7 @@ impl Nets {
 
     pub(super) fn send(&self, packet: Packet) {
         if let Some(nic) = self.nics.get(usize::from(packet.nic)) {
+            nic.sieve().sent(&packet.frame);
             nic.port.send(packet.frame);
         }
     }
