@@ -2,11 +2,16 @@
 
 mod harness;
 
+mod back_ends;
 mod bad_input;
+mod connections;
 mod divergence;
 mod joining;
 mod linux;
 mod membership;
 mod mirror;
 mod modes;
+mod partitions;
+mod refusals;
+mod services;
 mod takeover;

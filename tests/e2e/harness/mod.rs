@@ -1,15 +1,21 @@
 //! Starts real `understudy` processes in a scratch folder, and watches what they do.
 
+mod clients;
 mod guests;
+mod lan;
 mod process;
+mod service;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
+pub use self::clients::{Counter, Tool};
 pub use self::guests::{BuiltIn, Linux};
+pub use self::lan::{GUEST, Host, Lan, Switch};
 pub use self::process::Process;
+pub use self::service::{Replica, Service};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_understudy");
 /// Nothing here is a speed test: only a hang takes this long.
@@ -112,6 +118,15 @@ pub fn signal(pid: u32, signal: rustix::process::Signal) {
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_string();
     writeln!(std::io::stderr(), "SKIPPED: {test}: {why}").unwrap();
+}
+
+/// Prints a measurement where the harness does not hide it. No test depends on one.
+pub fn report(what: &str, mut spans: Vec<Duration>) {
+    spans.sort();
+    let [least, median, most] = [0, spans.len() / 2, spans.len() - 1].map(|index| spans[index]);
+    let spread = format!(" (the median of {}, from {least:.1?} to {most:.1?})", spans.len());
+    let spread = if spans.len() > 1 { &spread } else { "" };
+    writeln!(std::io::stderr(), "MEASURED: {what}: {median:.1?}{spread}").unwrap();
 }
 
 /// The seeds of a seeded test: `count` of them, or those in `UNDERSTUDY_SEEDS=FIRST..END`.
