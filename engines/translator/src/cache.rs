@@ -59,7 +59,7 @@ struct CodePage {
 
     /// A bit for each byte that was compiled.
     compiled: [u64; PAGE_BYTES / 64],
-    aliases: Vec<EntryId>,
+    aliases: [Option<EntryId>; MAX_ALIASES],
     /// The branches from other pages that come here, and where each went before.
     arrivals: Vec<(u32, u32)>,
     bans: Vec<(Range<u16>, Bans)>,
@@ -195,7 +195,7 @@ impl Cache {
     pub fn clear(&mut self, tables: &mut [context::Tables; 2]) {
         for page in self.pages.drain(1..).flatten() {
             self.identities[page.frame as usize] = 0;
-            page.aliases.iter().for_each(|alias| alias.clear(tables));
+            page.aliases.iter().flatten().for_each(|alias| alias.clear(tables));
         }
         self.tables.sites.clear();
         self.tables.traps.clear();
@@ -251,7 +251,7 @@ impl Cache {
                 frame,
 
                 compiled: [0; PAGE_BYTES / 64],
-                aliases: Vec::new(),
+                aliases: [None; MAX_ALIASES],
                 arrivals: Vec::new(),
                 bans: Vec::new(),
                 data_writes: 0,
@@ -264,11 +264,11 @@ impl Cache {
     /// Records an entry of the TLB that names the page.
     pub fn add_alias(&mut self, tables: &mut [context::Tables; 2], identity: u16, entry: EntryId) {
         let aliases = &mut self.page_mut(identity).aliases;
-        if !aliases.contains(&entry) {
-            if aliases.len() == MAX_ALIASES {
-                aliases.remove(0).clear(tables);
+        if !aliases.contains(&Some(entry)) {
+            aliases.rotate_right(1);
+            if let Some(oldest) = aliases[0].replace(entry) {
+                oldest.clear(tables);
             }
-            aliases.push(entry);
         }
     }
 
@@ -401,7 +401,7 @@ impl Cache {
     pub fn drop_page(&mut self, tables: &mut [context::Tables; 2], frame: u32) {
         let identity = std::mem::take(&mut self.identities[frame as usize]);
         let Some(page) = self.pages[usize::from(identity)].take() else { return };
-        page.aliases.iter().for_each(|alias| alias.clear(tables));
+        page.aliases.iter().flatten().for_each(|alias| alias.clear(tables));
         for &(branch, former) in &page.arrivals {
             self.code.retarget(branch, former);
         }

@@ -11,10 +11,12 @@ use crate::{StretchEnd, Translator};
 /// How many exceptions and interrupts in a row, with no instruction between, end an epoch.
 const MAX_IDLE_EVENTS: u32 = 256;
 
-/// What ends the guest's instruction before it completes.
+/// Why the guest does not simply go on to its next instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Abort {
     Fault(Fault),
+    /// The instruction has completed, and a debug exception follows it.
+    Trap(Fault),
     /// A repeated string instruction has done as much as one epoch may.
     Weary,
     /// The instruction is one that a stretch leaves to its caller.
@@ -102,9 +104,10 @@ impl Translator {
             Ok(()) => None,
             Err(Abort::Weary) => Some(StretchEnd::Exit(Exit::BudgetSpent)),
             Err(Abort::Left) => Some(StretchEnd::Left),
-            Err(Abort::Fault(fault)) if self.lent => {
+            Err(Abort::Fault(fault) | Abort::Trap(fault)) if self.lent => {
                 Some(StretchEnd::Fault { vector: fault.vector })
             }
+            Err(Abort::Trap(fault)) => self.raise(fault, bus),
             Err(Abort::Fault(fault)) => {
                 self.count_event();
                 self.raise(fault, bus)
@@ -172,7 +175,7 @@ impl Translator {
         }
         match self.run.debug_trap {
             0 => Ok(()),
-            status => Err(Fault::debug(status).into()),
+            status => Err(Abort::Trap(Fault::debug(status))),
         }
     }
 }

@@ -114,8 +114,9 @@ impl Translator {
         self.counters.walks += 1;
         for (&(offset, bits), level) in walk.entries().iter().zip((0..=ROOT_LEVEL).rev()) {
             let page = page_of(offset);
-            self.tlb.note_table(&mut self.context.tables, page, level, address);
-            self.memory.ram.watch(page);
+            if self.tlb.note_table(&mut self.context.tables, page, level, address) {
+                self.memory.ram.watch(page);
+            }
             if bits != 0 {
                 self.memory.set_word(offset, self.memory.word(offset) | bits);
                 self.memory.ram.mark_dirty(page);

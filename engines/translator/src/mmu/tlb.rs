@@ -229,21 +229,30 @@ impl Tlb {
     }
 
     /// Records that a walk for `address` read `page` as a table of `level`, 0 being the last.
-    pub fn note_table(&mut self, tables: &mut [Tables; 2], page: u32, level: u64, address: u64) {
+    /// Returns whether that is news, in which case the caller must watch the page.
+    #[inline]
+    pub fn note_table(
+        &mut self,
+        tables: &mut [Tables; 2],
+        page: u32,
+        level: u64,
+        address: u64,
+    ) -> bool {
         let first = if level == ROOT_LEVEL { 0 } else { address & u64::MAX << (21 + 9 * level) };
         let role = first | IS_TABLE | level;
         let former = self.roles[page as usize];
         if level == ROOT_LEVEL {
             self.root = Some(page);
         }
-        if former & !SHARED == role || former & SHARED != 0 {
-            return;
+        if former == role || former & SHARED != 0 {
+            return false;
         }
         self.roles[page as usize] = if former == 0 { role } else { former | SHARED };
         self.protect(tables, page);
         if level != ROOT_LEVEL || former != 0 {
             self.span(address).tables.push(page);
         }
+        true
     }
 
     /// The address that entry `index` maps, if `page` serves only as a table of the last level.

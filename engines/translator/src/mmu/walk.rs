@@ -45,6 +45,7 @@ impl Walk {
 }
 
 /// Translates a canonical address. A table outside RAM has no present entries.
+#[inline]
 pub fn walk(
     cpu: &CpuState,
     memory: &Memory,

@@ -13,8 +13,9 @@ use crate::generate::{random_instruction, random_value};
 const BUDGET: u64 = 4000;
 const ROUNDS: usize = 12;
 const CODE_BYTES: usize = 2 * PAGE_BYTES;
-/// A second root, which shares the lower tables.
+/// A second root. It shares the tables from the directory down, or those below the root.
 const OTHER_ROOT: u64 = 0x5000;
+const OTHER_POINTERS: u64 = 0x6000;
 
 /// Goes on one byte further, and somewhere in the code if that is not.
 fn handler() -> &'static [u8] {
@@ -70,8 +71,8 @@ fn random_piece(random: &mut Rng) -> Vec<u8> {
         21 => toggle(TABLE + 8 * page + 1, 0x10),
         22 => toggle(random.choice([ROOT, OTHER_ROOT, DIRECTORY]).unwrap(), ACCESSED as u8),
         23 => toggle(CODE + random.u64(..CODE_BYTES as u64), 1 << random.u8(..8)),
-        24 => match random.u8(..12) {
-            0 => code!("mov rax, cr3" "xor eax, 0x4000" "mov cr3, rax"),
+        24 => match random.u8(..15) {
+            0 | 12..=14 => code!("mov rax, cr3" "xor eax, 0x4000" "mov cr3, rax"),
             1 => code!("mov rax, cr0" "xor eax, 0x10000" "mov cr0, rax"),
             2 => code!("mov rax, cr0" "xor eax, 8" "mov cr0, rax"),
             3 => code!("cli" "out 0x20, al" "sti"),
@@ -149,7 +150,8 @@ fn random_code_does_the_same_however_it_is_run() {
             let state = random_state(&mut random);
             for board in [&mut whole, &mut split] {
                 board.lay_out();
-                board.write_words(OTHER_ROOT, &[0x2000 | OPEN]);
+                board.write_words(OTHER_ROOT, &[[0x2000, OTHER_POINTERS][round % 2] | OPEN]);
+                board.write_words(OTHER_POINTERS, &[DIRECTORY | OPEN]);
                 board.write(HANDLERS + 0x100, handler());
                 board.set_gates(|_| HANDLERS + 0x100);
                 if round % 4 == 0 {

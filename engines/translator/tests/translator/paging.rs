@@ -81,6 +81,30 @@ fn a_change_to_a_table_of_any_level_counts_at_once() {
 }
 
 #[test]
+fn each_address_space_keeps_its_own_pages_over_many_turns() {
+    // Each turn reads, writes and runs a page of each space. The last finds one changed meanwhile.
+    let code = code!(
+        "mov ecx, 40" "mov esi, 0x200000"
+        "2: mov rax, cr3" "xor eax, 0x4000" "mov cr3, rax"
+        "inc qword ptr [rsi]" "lea rax, [rsi + 0x1000]" "call rax" "loop 2b"
+        "mov qword ptr [0x63000], 0x24007" "mov eax, 0x5000" "mov cr3, rax" "mov rdx, [rsi]" "hlt"
+    );
+    let mut board = Board::with(code, &kernel_state());
+    board.write_words(0x5000, &[0x61000 | OPEN]);
+    board.write_words(0x61000, &[0x62000 | OPEN]);
+    board.write_words(0x62000, &[TABLE | OPEN, 0x63000 | OPEN]);
+    board.write_words(0x63000, &[(DATA + 2 * PAGE) | OPEN, (DATA + 3 * PAGE) | OPEN]);
+    board.map(0x20_0000, DATA | OPEN);
+    board.map(0x20_1000, (DATA + PAGE) | OPEN);
+    board.write(DATA + PAGE, code!("add ebx, 1" "ret"));
+    board.write(DATA + 3 * PAGE, code!("add ebx, 100" "ret"));
+    board.write_words(DATA + 4 * PAGE, &[77]);
+    board.run_to_halt();
+    assert_eq!((board.word(DATA), board.word(DATA + 2 * PAGE)), (20, 20));
+    assert_eq!((board.state().gprs[RBX], board.state().gprs[RDX]), (2020, 77));
+}
+
+#[test]
 fn a_large_page_gets_its_dirty_bit_in_the_directory() {
     let mut board = Board::with(code!("mov byte ptr [0x220000], 9" "hlt"), &kernel_state());
     board.write_words(DIRECTORY + 8, &[OPEN | LARGE]);
