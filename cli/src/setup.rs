@@ -122,5 +122,11 @@ pub fn disk_for(job: &Job, path: PathBuf) -> Result<DiskConfig, Error> {
     job.prepare_disk(&path).map_err(|error| {
         Error::Failure(format!("cannot write {}: {error}; set TMPDIR", path.display()))
     })?;
-    Ok(DiskConfig { path, bus: Default::default(), mode: Default::default(), readonly: false })
+    Ok(DiskConfig {
+        path,
+        bus: Default::default(),
+        mode: Default::default(),
+        readonly: false,
+        raw: false,
+    })
 }

@@ -124,7 +124,7 @@ pub enum Mirror {
         op: DiskOp,
     },
     Done(RequestId),
-    /// To a joiner: answer `Hashes` for these blocks.
+    /// To a joiner: finish all that came before, and answer `Hashes` for these blocks.
     Compare {
         disk: u8,
         first_block: u64,

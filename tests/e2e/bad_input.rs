@@ -63,6 +63,8 @@ fn a_bad_disk_is_refused() {
     qcow2[..8].copy_from_slice(b"QFI\xfb\0\0\0\x03");
     std::fs::write(scene.path("image.qcow2"), qcow2).unwrap();
     refused(&scene, "--disk image.qcow2", &["qcow2", "qemu-img convert"]);
+    // The same bytes may be a guest's own, and then a joiner must take them too.
+    scene.start("raw", "pair --disk image.qcow2,format=raw").finish_in_agreement();
     std::fs::write(scene.path("ragged"), [0; 1000]).unwrap();
     refused(&scene, "--disk ragged", &["multiple of 512", "truncate"]);
     refused(&scene, "--disk absent", &["absent", "does not exist"]);

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use guests::Workload;
 use rustix::process::Signal;
 
-use crate::harness::{BuiltIn, LONG_TIMEOUT, Linux, Process, Scene};
+use crate::harness::{BINARY, BuiltIn, LONG_TIMEOUT, Linux, Process, Scene, text};
 
 fn same(scene: &Scene, a: &str, b: &str) -> bool {
     std::fs::read(scene.path(a)).unwrap() == std::fs::read(scene.path(b)).unwrap()
@@ -79,6 +79,10 @@ fn after_both_hosts_are_lost_a_stale_copy_is_refused_and_then_mended() {
     );
     assert!(std::fs::read(scene.path("disk.img")).unwrap() == before);
 
+    let (forgetful, arbiter) = (guest.flags(), scene.arbiter());
+    let line = format!("primary --listen 127.0.0.1:0 {arbiter} {forgetful} --disk disk.img");
+    assert!(text(&scene.run(&line).stderr).contains("last ran with 1 mirrored disks"));
+
     let idle = BuiltIn::new(&scene, Workload::Cpu, 1 << 50, 1);
     let current = start(&scene, "current", &idle, "copy.img");
     let mended = scene.backup("mended", &current.address(), "--disk disk.img");
@@ -110,5 +114,23 @@ fn no_write_completes_without_a_copy_until_the_arbiter_knows_it_is_stale() {
 
     std::fs::rename(scene.path("away"), scene.path("arbiter")).unwrap();
     primary.finish();
+    guest.check_disk(&scene.path("disk.img"));
+}
+
+#[test]
+fn a_backup_whose_copy_takes_no_writes_is_dropped() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Write, 200, 1);
+    let flags = "--disk disk.img,mode=mirror --disk-delay 5ms --wait 3m --timeout 5s";
+    let (primary, address) = scene.primary("primary", &format!("{} {flags}", guest.flags()));
+    let ignoring = "-c 'trap \"\" XFSZ; exec \"$0\" \"$@\"'";
+    let line = format!("{ignoring} '{BINARY}' backup --primary {address} --disk copy.img");
+    let backup = Process::start(&scene, "backup", scene.command("sh", &line));
+    primary.wait_event("protected", 1);
+    scene.tool("prlimit", &format!("--pid {} --fsize=65536", backup.pid()));
+
+    primary.wait_message("takes no writes");
+    primary.finish();
+    assert_eq!(primary.events("unprotected").len(), 1);
     guest.check_disk(&scene.path("disk.img"));
 }

@@ -118,6 +118,14 @@ fn survivors(record: &Record) -> Vec<Member> {
 
 /// Refuses a copy of a mirrored disk that has missed writes.
 pub(crate) fn check_copies(record: &Record, storage: &Storage) -> Result<(), Error> {
+    // The next record would forget which of the others are stale.
+    let (had, given) = (record.primary.copies.len(), storage.mirrors().count());
+    if given < had {
+        return Err(Error::input(format!(
+            "the machine last ran with {had} mirrored disks, and {given} are given; give each \
+             with mode=mirror, or start a new machine with another --name"
+        )));
+    }
     for (position, ((_, disk), copy)) in storage.mirrors().zip(storage.copies()?).enumerate() {
         let holders = || members(record).filter(|member| member.copies.get(position).is_some());
         if holders().next().is_none() || holders().any(|member| member.copies[position] == copy) {

@@ -106,6 +106,8 @@ pub struct DiskConfig {
     pub bus: DiskBus,
     pub mode: DiskMode,
     pub readonly: bool,
+    /// Take it as a raw image, whatever its first bytes look like.
+    pub raw: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

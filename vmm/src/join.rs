@@ -265,6 +265,8 @@ fn disk_configs(config: &Config, offer: &Offer) -> Result<Vec<DiskConfig>, Error
         bus: spec.bus,
         mode,
         readonly: spec.readonly,
+        // The primary has checked it, and the guest may have written anything since.
+        raw: true,
     };
     Ok(disks.map(disk).collect())
 }
@@ -313,6 +315,9 @@ async fn receive(
             }
             Frame::Mirror(Mirror::Compare { disk, first_block, blocks }) => {
                 let disk = storage.mirror(disk).ok_or_else(out_of_turn)?;
+                for write in writes.drain(..) {
+                    write.await;
+                }
                 let hashes = disk.hash_blocks(first_block, blocks.min(HASHED_BLOCKS_A_FRAME)).await;
                 writer.send(&Frame::Mirror(Mirror::Hashes(hashes))).await?;
             }

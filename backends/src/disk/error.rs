@@ -16,7 +16,10 @@ pub enum Problem {
     Missing,
     #[error("is {0}; give a raw image file or a block device")]
     WrongKind(&'static str),
-    #[error("is a {0} image, not a raw one; convert it with `qemu-img convert -O raw IMAGE RAW`")]
+    #[error(
+        "is a {0} image, not a raw one; convert it with `qemu-img convert -O raw IMAGE RAW`, or \
+         add `,format=raw` if a guest wrote that header"
+    )]
     NotRaw(&'static str),
     #[error("is compressed with {0}; unpack it first")]
     Compressed(&'static str),

@@ -24,8 +24,8 @@ const CONTAINERS: [(&str, usize, &[u8]); 9] = [
 const COMPRESSORS: [(&str, &[u8]); 3] =
     [("gzip", b"\x1f\x8b\x08"), ("xz", b"\xfd7zXZ\0"), ("zstd", b"\x28\xb5\x2f\xfd")];
 
-/// The open image and its size.
-pub fn open(path: &Path, readonly: bool) -> Result<(File, u64), Problem> {
+/// The open image and its size. One that is known to be `raw` may begin with anything.
+pub fn open(path: &Path, readonly: bool, raw: bool) -> Result<(File, u64), Problem> {
     // Before opening it, since opening a pipe would block.
     let kind = match fs::metadata(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Err(Problem::Missing),
@@ -47,7 +47,7 @@ pub fn open(path: &Path, readonly: bool) -> Result<(File, u64), Problem> {
     let bytes = file.seek(SeekFrom::End(0))?;
     let mut head = vec![0; bytes.min(SECTOR_BYTES) as usize];
     file.read_exact_at(&mut head, 0)?;
-    check(&head, bytes)?;
+    check(if raw { &[] } else { &head }, bytes)?;
     Ok((file, bytes))
 }
 

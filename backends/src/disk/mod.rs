@@ -45,6 +45,8 @@ pub enum Durability {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub readonly: bool,
+    /// The image is raw even if it looks like a container, as it may once a guest has written it.
+    pub raw: bool,
     pub durability: Durability,
     /// Added to each request's latency, to stand in for slower storage.
     pub delay: Duration,
@@ -71,7 +73,7 @@ impl Disk {
     pub fn open(path: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
         let path = path.as_ref();
         let open = || {
-            let (file, bytes) = image::open(path, options.readonly)?;
+            let (file, bytes) = image::open(path, options.readonly, options.raw)?;
             let locks = Locks::claim(file.try_clone()?, options.machine, options.readonly)?;
             let had_fellow = locks.has_fellow(options.machine).map_err(Problem::Lock)?;
             let store = store::open(file, &options)?;

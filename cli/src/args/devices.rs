@@ -9,7 +9,7 @@ use vmm::config::{DiskConfig, NetPort};
 
 use super::units;
 
-const DISK_OPTIONS: [&str; 4] = ["path", "bus", "mode", "readonly"];
+const DISK_OPTIONS: [&str; 5] = ["path", "bus", "mode", "readonly", "format"];
 const NET_OPTIONS: [&str; 4] = ["tap", "user", "forward", "mac"];
 const MULTICAST_BIT: u8 = 1;
 
@@ -49,7 +49,7 @@ fn key_and_value(option: &str) -> (String, Option<&str>) {
     (key.trim().to_ascii_lowercase(), value)
 }
 
-fn unknown(key: &str, options: [&str; 4]) -> String {
+fn unknown<const N: usize>(key: &str, options: [&str; N]) -> String {
     if options.contains(&key) {
         return format!("'{key}' needs a value, as in {key}=...");
     }
@@ -58,7 +58,7 @@ fn unknown(key: &str, options: [&str; 4]) -> String {
 
 pub fn disk(text: &str) -> Result<DiskConfig, String> {
     let mut paths = Vec::new();
-    let (mut bus, mut mode, mut readonly) = Default::default();
+    let (mut bus, mut mode, mut readonly, mut raw) = Default::default();
     for (index, option) in split(text).iter().enumerate() {
         let (key, value) = key_and_value(option);
         let word = value.map(|value| value.trim().to_ascii_lowercase());
@@ -73,13 +73,21 @@ pub fn disk(text: &str) -> Result<DiskConfig, String> {
                 return Err(format!("the mode is shared or mirror, not '{other}'"));
             }
             ("readonly", Some(word)) => readonly = units::switch(word)?,
+            ("format", Some("raw")) => raw = true,
+            ("format", Some(other)) => {
+                return Err(format!(
+                    "the only format is raw; convert a {other} image with qemu-img"
+                ));
+            }
             _ if index == 0 => paths.push(option.into()),
             ("readonly", None) => readonly = true,
             _ => return Err(unknown(&key, DISK_OPTIONS)),
         }
     }
     match <[PathBuf; 1]>::try_from(paths) {
-        Ok([path]) if !path.as_os_str().is_empty() => Ok(DiskConfig { path, bus, mode, readonly }),
+        Ok([path]) if !path.as_os_str().is_empty() => {
+            Ok(DiskConfig { path, bus, mode, readonly, raw })
+        }
         _ => Err("it must name one file, as in root.img or path=root.img".into()),
     }
 }
@@ -139,11 +147,12 @@ fn spell_path(path: &Path) -> String {
 
 /// Spells a disk so that [`disk`] reads it back.
 pub fn spell_disk(disk: &DiskConfig) -> String {
-    let DiskConfig { path, bus, mode, readonly } = disk;
+    let DiskConfig { path, bus, mode, readonly, raw } = disk;
     let options = [
         (*bus == DiskBus::Blk, ",bus=blk"),
         (*mode == DiskMode::Mirror, ",mode=mirror"),
         (*readonly, ",readonly=on"),
+        (*raw, ",format=raw"),
     ];
     let options: String = options.iter().filter(|(set, _)| *set).map(|(_, text)| *text).collect();
     format!("path={}{options}", spell_path(path))
@@ -172,6 +181,7 @@ mod tests {
             bus: DiskBus::Scsi,
             mode: DiskMode::Shared,
             readonly: false,
+            raw: false,
         };
         assert_eq!(disk("a=b.img"), Ok(expected));
     }
@@ -183,6 +193,7 @@ mod tests {
             bus: DiskBus::Blk,
             mode: DiskMode::Mirror,
             readonly: true,
+            raw: false,
         };
         for text in [
             "My,, disk.img,bus=blk,mode=mirror,readonly=on",

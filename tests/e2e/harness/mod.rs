@@ -117,7 +117,7 @@ pub fn signal(pid: u32, signal: rustix::process::Signal) {
 /// Says that the running test cannot run on this host, where the harness does not hide it.
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_string();
-    writeln!(std::io::stderr(), "SKIPPED: {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED: {test}: {why}\n").as_bytes()).unwrap();
 }
 
 /// Prints a measurement where the harness does not hide it. No test depends on one.

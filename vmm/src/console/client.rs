@@ -57,10 +57,8 @@ impl Tape {
         match message {
             FromConsole::Live => _ = peer.keys_sent.get_or_insert(self.typed),
             FromConsole::Output { offset, bytes } => {
-                // A client that comes late starts wherever the replica's history does.
-                if self.unshown.is_empty() {
-                    self.shown = self.shown.max(offset);
-                }
+                // A client that comes late, or was long away, goes on where the history starts.
+                self.shown = self.shown.max(offset.saturating_sub(self.unshown.len() as u64));
                 let have = self.shown.saturating_add(self.unshown.len() as u64);
                 let fresh = have.checked_sub(offset).and_then(|old| bytes.get(old as usize..));
                 if self.unshown.len() < MAX_UNSHOWN_BYTES {
@@ -277,4 +275,21 @@ pub async fn follow_console(
     }
     tape.finish().await;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_is_taken_once_and_a_gap_never_stalls_it() {
+        let ((_, input), (output, _)) = (mpsc::channel(1), mpsc::channel(1));
+        let mut tape = Tape::new(ConsolePipes { input, output }, 0);
+        let mut peer = Peer { messages: mpsc::unbounded_channel().0, keys_sent: None };
+        for (offset, text) in [(0, "one "), (2, "e two "), (0, "one"), (100, "later")] {
+            tape.take(&mut peer, FromConsole::Output { offset, bytes: text.into() });
+        }
+        assert_eq!(tape.unshown, "one two later");
+        assert_eq!(tape.shown + tape.unshown.len() as u64, 105);
+    }
 }

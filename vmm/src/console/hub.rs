@@ -17,6 +17,8 @@ const MAX_CLIENTS: usize = 16;
 const MAX_QUEUED: usize = 2 * CONSOLE_WINDOW as usize;
 /// How long output is kept for a client that is expected, and has not connected yet.
 const GRACE: Duration = Duration::from_secs(10);
+/// And for one whose connection has just ended. Most have left for good, so it is short.
+const REDIAL_GRACE: Duration = Duration::from_millis(500);
 
 /// Names one connection. A client's own session number outlasts its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,7 +90,6 @@ impl Hub {
         from: u64,
         remote: bool,
     ) -> Option<(SessionId, mpsc::Receiver<FromConsole>)> {
-        self.clients.retain(|_, client| client.session != session);
         if self.clients.len() >= MAX_CLIENTS {
             return None;
         }
@@ -110,7 +111,10 @@ impl Hub {
     }
 
     pub(crate) fn detach(&mut self, id: SessionId) {
-        self.clients.remove(&id);
+        if let Some(client) = self.clients.remove(&id).filter(|client| client.remote && self.live) {
+            let shown = self.expected.map_or(client.shown, |(shown, _)| shown.min(client.shown));
+            self.expected = Some((shown, Instant::now() + REDIAL_GRACE));
+        }
         self.serve();
     }
 

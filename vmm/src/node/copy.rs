@@ -75,6 +75,9 @@ impl Copier {
         for _ in 0..MAX_ROUNDS {
             let count = changed.len();
             self.copy_pages(changed, &mut progress).await?;
+            if before == usize::MAX {
+                self.await_mirrors().await?;
+            }
             let shrinks = count < before / 4 * 3;
             if count <= FEW_PAGES || (count <= HOT_PAGES && !shrinks) {
                 break;
@@ -87,6 +90,28 @@ impl Copier {
             progress.total_bytes += bytes(&changed);
         }
         Ok(differed)
+    }
+
+    /// Lets the joiner make its copies durable now. Later, the guest's writes would wait for that.
+    async fn await_mirrors(&mut self) -> Result<(), String> {
+        for disk in self.storage.mirrors().map(|(index, _)| index).collect::<Vec<_>>() {
+            self.outbox.send(Frame::Mirror(Mirror::Apply {
+                request: None,
+                disk,
+                op: DiskOp::Flush,
+            }));
+            self.compare(disk, 0, 0);
+            self.their_hashes().await?;
+        }
+        Ok(())
+    }
+
+    fn compare(&self, disk: u8, first_block: u64, blocks: u64) {
+        self.outbox.send(Frame::Mirror(Mirror::Compare { disk, first_block, blocks }));
+    }
+
+    async fn their_hashes(&mut self) -> Result<Vec<u128>, String> {
+        in_time(async { self.hashes.recv().await.ok_or(()) }).await
     }
 
     async fn harvest(&self) -> Result<PageSet, String> {
@@ -137,9 +162,9 @@ impl Copier {
         let mut differed = 0;
         for first_block in (0..disk.blocks()).step_by(HASHED_BLOCKS_A_FRAME as usize) {
             let blocks = HASHED_BLOCKS_A_FRAME;
-            self.outbox.send(Frame::Mirror(Mirror::Compare { disk: index, first_block, blocks }));
+            self.compare(index, first_block, blocks);
             let ours = disk.hash_blocks(first_block, blocks).await;
-            let theirs = in_time(async { self.hashes.recv().await.ok_or(()) }).await?;
+            let theirs = self.their_hashes().await?;
             for (position, (block, hash)) in (first_block..).zip(ours).enumerate() {
                 if theirs.get(position) != Some(&hash) {
                     let offset = block * BLOCK_BYTES;

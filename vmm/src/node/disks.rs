@@ -1,7 +1,8 @@
 //! Performs the disk requests that have passed the gate, on this host and on every mirror.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use backends::Health;
 use proto::cluster::ReplicaId;
 use proto::io::{DiskOp, DiskRequest, DiskResult, RequestId};
 use proto::wire::{Frame, Mirror};
@@ -14,10 +15,18 @@ const MAX_JOINER_BACKLOG: usize = 1024;
 /// Far more than a primary has outstanding.
 const MAX_MIRROR_WRITES: usize = 4096;
 
+/// How long a write that this host has finished waits for a backup's copy, and for a joiner's.
+const MIRROR_PATIENCE: Duration = Duration::from_secs(10);
+const JOINER_PATIENCE: Duration = Duration::from_secs(2);
+/// A disk that neither finishes a request nor fails it for this long counts as failing.
+const HUNG_AFTER: Duration = Duration::from_secs(30);
+
 /// A request that the guest has not been told of yet.
 pub(super) struct Pending {
     released_at: Instant,
-    local: Option<DiskResult>,
+    disk: u8,
+    /// This host's result, and when it came.
+    local: Option<(DiskResult, Instant)>,
     /// Those whose copy does not have it yet, and is not recorded as stale.
     mirrors: Vec<ReplicaId>,
 }
@@ -31,7 +40,8 @@ impl Node<'_> {
             self.ship_to_mirrors(id, disk, &op);
         }
         let done = self.storage.disks[usize::from(disk)].submit(op);
-        self.pending.insert(id, Pending { released_at: Instant::now(), local: None, mirrors });
+        self.pending
+            .insert(id, Pending { released_at: Instant::now(), disk, local: None, mirrors });
         self.tally.disk_requests += 1;
         self.spawn(async move { Note::DiskDone { request: id, result: done.await } });
     }
@@ -53,7 +63,7 @@ impl Node<'_> {
     pub(super) fn disk_done(&mut self, request: RequestId, result: DiskResult) {
         assert_ne!(result, DiskResult::Uncertain, "a disk refused the machine's request");
         if let Some(pending) = self.pending.get_mut(&request) {
-            pending.local = Some(result);
+            pending.local = Some((result, Instant::now()));
             self.complete_if_done(request);
         }
     }
@@ -71,10 +81,41 @@ impl Node<'_> {
         requests.into_iter().for_each(|request| self.mirror_done(peer, request));
     }
 
+    /// A backup's copy may hang or fail while the backup itself is well.
+    pub(super) fn drop_slow_mirrors(&mut self) {
+        let mut slow = Vec::new();
+        for pending in self.pending.values() {
+            let Some((_, done_at)) = pending.local else { continue };
+            slow.extend(pending.mirrors.iter().filter(|&peer| {
+                let is_joiner = self.joins.contains_key(peer);
+                let patience = if is_joiner { JOINER_PATIENCE } else { MIRROR_PATIENCE };
+                done_at.elapsed() > patience.max(self.timeout)
+            }));
+        }
+        for peer in slow {
+            if self.links.remove(&peer).is_some() {
+                self.notice("a backup's copy of a mirrored disk takes no writes".into());
+                self.replica.link_lost(self.now(), peer);
+            }
+        }
+    }
+
+    /// The health of a disk that reports no error, and does not finish a request either.
+    pub(super) fn hung(&self, disk: u8) -> Option<Health> {
+        let limit = HUNG_AFTER.saturating_add(self.site.place.config.simulation.disk_delay);
+        let unfinished = self.pending.values().filter(|p| p.disk == disk && p.local.is_none());
+        let oldest = unfinished.map(|pending| pending.released_at).min()?;
+        let is_silent = *self.storage.disks[usize::from(disk)].health().borrow() == Health::Ok;
+        (is_silent && oldest.elapsed() > limit).then(|| Health::Failing {
+            error: "a request does not finish; check the storage and the way to it".into(),
+            since: oldest + limit,
+        })
+    }
+
     fn complete_if_done(&mut self, request: RequestId) {
         let is_done = |pending: &Pending| pending.mirrors.is_empty() && pending.local.is_some();
         if self.pending.get(&request).is_some_and(is_done)
-            && let Some(Pending { released_at, local: Some(result), .. }) =
+            && let Some(Pending { released_at, local: Some((result, _)), .. }) =
                 self.pending.remove(&request)
         {
             self.tally.disk_time.record(released_at.elapsed());

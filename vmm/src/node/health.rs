@@ -8,7 +8,7 @@ use replication::Role;
 
 use super::Node;
 use super::intent::{Intent, Purpose};
-use crate::{Error, EventKind};
+use crate::{Error, EventKind, claim};
 
 /// A back end that has failed for this long is taken to be lost for good.
 const LOST_AFTER: Duration = Duration::from_secs(15);
@@ -44,20 +44,35 @@ impl Node<'_> {
         let backups = &self.replica.record().backups;
         let all_remote = || backups.iter().all(|backup| !is_local(&backup.process));
         let disks = (0..).zip(&self.storage.disks).map(|(index, disk)| {
-            let health = disk.health().borrow().clone();
-            let loss = match (self.storage.mirror(index), &health) {
-                (Some(_), _) => Loss::Copy,
-                (None, Health::Failing { error, .. }) if !is_full(error) && all_remote() => {
-                    Loss::Path
-                }
-                (None, _) => Loss::Common,
+            let health = self.hung(index).unwrap_or_else(|| disk.health().borrow().clone());
+            let loss = match &health {
+                // Every copy takes the same writes, so another is likely to be as full.
+                Health::Failing { error, .. } if is_full(error) => Loss::Common,
+                Health::Failing { .. } if self.storage.mirror(index).is_some() => Loss::Copy,
+                Health::Failing { .. } if all_remote() => Loss::Path,
+                _ => Loss::Common,
             };
             (format!("disk {}", disk.path().display()), health, loss)
         });
         disks.chain(self.nets.health().map(|(name, health)| (name, health, Loss::Port))).collect()
     }
 
+    /// A backup that could win a takeover and then never finish it is worse than none.
+    pub(super) fn leave_if_unable_to_fence(&mut self) {
+        let primary = &self.replica.record().primary;
+        if self.replica.role() == Role::Backup
+            && self.storage.needs_fence()
+            && self.site.place.config.fence.is_none()
+            && !is_local(&primary.process)
+        {
+            let who = claim::describe(primary);
+            self.notice(format!("this backup could not fence its primary, {who}; give it --fence"));
+            self.replica.leave(self.now());
+        }
+    }
+
     pub(super) fn check_backends(&mut self) {
+        self.drop_slow_mirrors();
         for (backend, health, loss) in self.backends() {
             let Health::Failing { error, since } = health else {
                 self.note_health(&backend, None);
@@ -87,10 +102,6 @@ impl Node<'_> {
             // A write of ours may still land, so the backup must fence this host first.
             (Role::Primary, Loss::Path) if can_go => {
                 self.finished = Some(Err(Error::failure(format!("{why}; a backup takes over"))));
-            }
-            // The guest's writes wait for this copy, until the primary drops it.
-            (Role::Backup | Role::Joiner, Loss::Copy) => {
-                self.finished = Some(Err(Error::failure(format!("{why}; this backup leaves"))));
             }
             _ => {}
         }

@@ -18,6 +18,8 @@ use crate::{Error, EventKind, Outcome, engine, host};
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a handover waits for consoles, which can fetch the rest from the next primary.
 const CONSOLE_TIMEOUT: Duration = Duration::from_millis(100);
+/// How much longer than its guest a machine that was told to stop waits for them.
+const CONSOLE_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) enum Purpose {
     End(Outcome),
@@ -86,6 +88,9 @@ impl Node<'_> {
     pub(super) fn command(&mut self, command: Command) {
         let is_primary = self.replica.role() == Role::Primary && self.takeover.is_none();
         let is_free = matches!(self.intent, Intent::Running | Intent::Waiting { .. });
+        if let Command::Stop { grace, .. } | Command::Terminate { grace } = command {
+            self.consoles_awaited_until.get_or_insert(after(grace.saturating_add(CONSOLE_GRACE)));
+        }
         match command {
             Command::Status(reply) => self.report_status(reply),
             Command::Inject { fault, reply } => {
@@ -100,7 +105,9 @@ impl Node<'_> {
                 .refuse(Error::failure("this replica is not the machine's primary; ask that one")),
             Command::Stop { reply, .. } if self.intent.is_ending() => self.awaiting_end.push(reply),
             Command::Terminate { .. } if self.intent.is_ending() => {}
-            Command::Terminate { .. } if !is_free => self.postponed = Some(command),
+            Command::Terminate { .. } if !is_free || self.awaits_backups() => {
+                self.postponed = Some(command)
+            }
             command if !is_free => command.refuse(Error::failure(
                 "the machine is busy stopping, saving or changing hosts; try again",
             )),
@@ -119,10 +126,24 @@ impl Node<'_> {
                 self.awaiting_handover = Some(reply);
                 self.pause_for(Purpose::Switchover { fallback: None }, true);
             }
+            command @ Command::Snapshot { .. } if self.tally.began.is_none() => {
+                command.refuse(Error::failure("the guest has not begun; try again once it has"));
+            }
             Command::Snapshot { path, then_stop, reply } => {
                 self.pause_for(Purpose::Snapshot { path, then_stop, reply }, true);
             }
         }
+    }
+
+    /// Whether the record names backups that will soon be able to take over, or be dropped.
+    fn awaits_backups(&self) -> bool {
+        self.replica.ready_backups() == 0 && !self.replica.record().backups.is_empty()
+    }
+
+    /// A reader may take as long as it likes, unless somebody is waiting for the machine to stop.
+    fn consoles_are_done(&self) -> bool {
+        let is_late = self.consoles_awaited_until.is_some_and(|until| Instant::now() >= until);
+        is_late || self.console.is_drained()
     }
 
     fn stop(&mut self, grace: Duration) {
@@ -176,7 +197,8 @@ impl Node<'_> {
         match self.intent {
             Intent::Running => {
                 let is_live = self.takeover.is_none() && self.replica.role() == Role::Primary;
-                let Some(command) = self.postponed.take_if(|_| is_live) else { return false };
+                let is_ready = is_live && !self.awaits_backups();
+                let Some(command) = self.postponed.take_if(|_| is_ready) else { return false };
                 self.command(command);
             }
             Intent::Waiting { backups, until } => {
@@ -208,7 +230,7 @@ impl Node<'_> {
                 }
             }
             Intent::Finishing(outcome)
-                if self.console.is_drained() && self.replica.lag(self.now()).entries == 0 =>
+                if self.consoles_are_done() && self.replica.lag(self.now()).entries == 0 =>
             {
                 self.tally.stop();
                 self.intent = Intent::Ended(outcome);

@@ -129,6 +129,7 @@ pub(crate) struct Node<'a> {
     awaited: Option<Seq>,
     intent: Intent,
     postponed: Option<Command>,
+    consoles_awaited_until: Option<Instant>,
     awaiting_end: Vec<Reply<()>>,
     awaiting_handover: Option<Reply<()>>,
 
@@ -204,6 +205,7 @@ impl<'a> Node<'a> {
             awaited: None,
             intent: Intent::Running,
             postponed: None,
+            consoles_awaited_until: None,
             awaiting_end: Vec::new(),
             awaiting_handover: None,
             failing: BTreeMap::new(),
@@ -287,6 +289,7 @@ impl<'a> Node<'a> {
         let now = Instant::now();
         self.console.tick(now);
         self.check_backends();
+        self.leave_if_unable_to_fence();
         self.tally.sample_log(now, self.wiring.log_bytes.load(Relaxed));
         for tasks in [&mut self.tasks, &mut self.closing, &mut self.console_tasks] {
             while tasks.try_join_next().is_some() {}

@@ -88,7 +88,7 @@ impl Node<'_> {
             let figures = tokio::time::timeout(limit, figures).await.ok().and_then(Result::ok);
             let Figures { instructions, digest, takeovers, interrupt_delay, engine } =
                 figures.unwrap_or_default();
-            let memory = move || (host::peak_memory_bytes(), host::resident_bytes(&ram));
+            let memory = move || host::memory_use(&ram);
             let (peak_memory_bytes, guest_memory_bytes) =
                 host::blocking(memory).await.unwrap_or_default();
             let statistics = Statistics {

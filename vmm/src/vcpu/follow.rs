@@ -206,6 +206,9 @@ impl<'a> Follower<'a> {
     fn commit(&mut self, held: &[Packet], received: Instant) -> Result<(), String> {
         let Some(staging) = self.staging.take() else { return Ok(()) };
         staging.apply(&mut self.vcpu.guest)?;
+        if self.vcpu.guest.ledger.fell_back {
+            self.vcpu.stop_recording("the machine fell back to checkpoints");
+        }
         self.clock = HostClock::new(self.vcpu.guest.machine.nanos(), received);
         self.health = Health::Sound;
         self.stored.clear();

@@ -20,6 +20,14 @@ struct Keys {
     bytes: Bytes,
 }
 
+impl Keys {
+    fn skip_to(&mut self, offset: u64) {
+        let repeated = offset.saturating_sub(self.offset).min(self.bytes.len() as u64);
+        self.bytes.advance(repeated as usize);
+        self.offset += repeated;
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Inputs {
     completions: VecDeque<(Input, Instant)>,
@@ -46,9 +54,12 @@ impl Inputs {
                 self.packets[usize::from(nic)].push_back((frame, at));
             }
             Arrival::Keys { session, offset, bytes } => {
-                // A client that connects again sends again all that was not acknowledged.
-                self.keys.retain(|keys| keys.session != session || keys.offset < offset);
-                self.keys.push_back(Keys { session, offset, bytes });
+                // A client sends its keys on each connection that it has, old or new.
+                let mut keys = Keys { session, offset, bytes };
+                if let Some(last) = self.keys.iter().rfind(|queued| queued.session == session) {
+                    keys.skip_to(last.offset + last.bytes.len() as u64);
+                }
+                self.keys.extend((!keys.bytes.is_empty()).then_some(keys));
                 self.drop_abandoned_keys(session);
             }
             Arrival::PowerButton => self.power_button = true,
@@ -110,10 +121,7 @@ impl Inputs {
     fn next_keys(&mut self, guest: &Guest) -> Option<Next> {
         loop {
             let keys = self.keys.front_mut()?;
-            let typed = guest.ledger.typed(keys.session).unwrap_or(keys.offset);
-            let repeated = typed.saturating_sub(keys.offset).min(keys.bytes.len() as u64);
-            keys.bytes.advance(repeated as usize);
-            keys.offset += repeated;
+            keys.skip_to(guest.ledger.typed(keys.session).unwrap_or_default());
             if keys.bytes.is_empty() {
                 self.keys.pop_front();
                 continue;
@@ -127,5 +135,20 @@ impl Inputs {
             let input = Input::Console { offset: guest.machine.console_received(), bytes };
             return Some((input, Some(typist)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_from_two_connections_of_one_client_are_queued_once() {
+        let mut inputs = Inputs::default();
+        for (offset, text) in [(0, "ab"), (2, "cd"), (0, "ab"), (4, "ef"), (2, "cdefg")] {
+            inputs.push(Arrival::Keys { session: 7, offset, bytes: text.into() });
+        }
+        let queued: Vec<_> = inputs.keys.iter().flat_map(|keys| keys.bytes.clone()).collect();
+        assert_eq!(queued, b"abcdefg");
     }
 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use machine::EpochEnd;
 use proto::io::{DiskResult, Input};
-use proto::log::Record;
+use proto::log::{Record, Typist};
 use proto::settings::EngineKind;
 
 use super::follow::Promotion;
 use super::inputs::{Inputs, Next};
-use super::mailbox::{Gated, Lead, Report};
+use super::mailbox::{Arrival, Gated, Lead, Report};
 use super::reproduce::may_match;
 use super::stream::Stream;
 use super::{HostClock, IDLE_WAKEUP, Served, Vcpu};
@@ -124,7 +124,15 @@ impl<'a> Leader<'a> {
     fn request(&mut self, request: Lead) -> Result<(), Error> {
         let (vcpu, stream) = (&mut *self.vcpu, &mut self.stream);
         match request {
-            Lead::Arrival(arrival) => self.inputs.push(arrival),
+            Lead::Arrival(arrival) => {
+                // A client that repeats keys has missed their acknowledgement.
+                if let Arrival::Keys { session, offset, .. } = arrival
+                    && let Some(through) = vcpu.guest.ledger.typed(session).filter(|&n| n > offset)
+                {
+                    stream.outputs.push(Gated::Typed(Typist { session, through }));
+                }
+                self.inputs.push(arrival);
+            }
             Lead::Shown(shown) => vcpu.guest.ledger.shown = shown,
             Lead::Acknowledged => stream.acknowledged(),
             Lead::Pause { drain: true } => self.pace = Pace::Draining,

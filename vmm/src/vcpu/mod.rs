@@ -207,7 +207,11 @@ impl Vcpu {
     fn run(&mut self, duty: Duty) -> Result<(), Error> {
         let nanos = self.guest.machine.nanos();
         match duty {
-            Duty::Lead => Leader::new(self, HostClock::new(nanos, Instant::now())).run(),
+            Duty::Lead => {
+                // A snapshot starts a new run, in the mode that the user has now chosen.
+                self.guest.ledger.fell_back = false;
+                Leader::new(self, HostClock::new(nanos, Instant::now())).run()
+            }
             Duty::Follow { received } => {
                 match Follower::new(self, HostClock::new(nanos, received)).run()? {
                     Some(promotion) => Leader::promoted(self, promotion)?.run(),

@@ -86,7 +86,7 @@ impl Stream {
         let followed = self.is_followed();
         let checkpoints = vcpu.mode == Mode::Checkpoint || vcpu.guest.ledger.fell_back;
         self.checkpointing = followed && checkpoints;
-        self.logging = (followed && !checkpoints) || vcpu.recorder.is_some();
+        self.logging = !checkpoints && (followed || vcpu.recorder.is_some());
     }
 
     /// Carries on a former primary's stream, whose other backups may follow this one. Whatever
