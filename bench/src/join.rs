@@ -12,7 +12,7 @@ use vmm::{Error, EventKind};
 use crate::linux::{self, Guest};
 use crate::process::{PATIENCE, Process, monitor_bytes};
 use crate::rig::{Arrangement, CALM_TIMEOUT, Rig, duration_flag, flag};
-use crate::settings::{Join, Settings, distinct};
+use crate::settings::{Join, Settings, distinct, word};
 use crate::stats::{maximum, median, spread};
 use crate::table::{MIB, Table, count, number, percent};
 use crate::{Report, host};
@@ -68,7 +68,7 @@ pub fn run(join: &Join, settings: &Settings) -> Result<Report> {
 
 fn measure(rig: &Rig, memory_bytes: u64, mode: Mode, key: &OsString) -> Result<Row> {
     let size = count(memory_bytes);
-    let mut guest = rig.step(format!("{size}: filling"), || start(rig, memory_bytes, key))?;
+    let mut guest = rig.step(format!("{size}: filling"), || start(rig, memory_bytes, mode, key))?;
     let address = guest.process.next_event(|event| match event {
         EventKind::Listening { address } => Some(address),
         _ => None,
@@ -111,10 +111,11 @@ fn measure(rig: &Rig, memory_bytes: u64, mode: Mode, key: &OsString) -> Result<R
     })
 }
 
-fn start(rig: &Rig, memory_bytes: u64, key: &OsString) -> Result<Guest> {
+fn start(rig: &Rig, memory_bytes: u64, mode: Mode, key: &OsString) -> Result<Guest> {
     let alone = Arrangement { epoch: rig.conditions.default_epoch, protection: None };
     let memory = flag("memory", format!("{memory_bytes}B"));
-    let flags = [memory, key.clone(), duration_flag("timeout", CALM_TIMEOUT)];
+    let flags =
+        [memory, flag("mode", word(mode)), key.clone(), duration_flag("timeout", CALM_TIMEOUT)];
     let mut guest = Guest::boot(rig, alone, &flags)?;
     guest.run(&format!("cat >/tmp/load <<'END'\n{LOAD}END"))?;
     guest.run("bash /tmp/load fill")?;

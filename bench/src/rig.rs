@@ -53,8 +53,6 @@ pub struct Protection {
 pub struct Rig<'a> {
     pub settings: &'a Settings,
     pub conditions: Conditions,
-    /// The mode of unprotected machines. It only decides the engine.
-    mode: Mode,
     bar: ProgressBar,
 }
 
@@ -103,7 +101,7 @@ impl<'a> Rig<'a> {
         };
         let style = ProgressStyle::with_template(BAR)?.progress_chars("=> ");
         let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-        Ok(Self { settings, conditions, mode, bar })
+        Ok(Self { settings, conditions, bar })
     }
 
     pub fn expect_steps(&self, steps: usize) {
@@ -128,14 +126,14 @@ impl<'a> Rig<'a> {
     pub fn machine(&self, arrangement: Arrangement, folder: &Path) -> Command {
         let Arrangement { epoch, protection } = arrangement;
         let mut command = self.replica(if protection.is_some() { "pair" } else { "primary" });
-        match protection {
-            Some(Protection { protocol, mode }) => {
-                command.args([flag("protocol", word(protocol)), flag("mode", word(mode))])
-            }
-            None => command.args([flag("backups", "0"), flag("mode", word(self.mode))]),
-        };
-        command.args(protection.is_none().then(|| flag("listen", "127.0.0.1:0")));
         let label = &self.conditions.engine;
+        if let Some(Protection { protocol, mode }) = protection {
+            command.args([flag("protocol", word(protocol)), flag("mode", word(mode))]);
+        } else {
+            command.args([flag("backups", "0"), flag("listen", "127.0.0.1:0")]);
+            // Only this mode runs KVM with no counter.
+            command.args((label == "kvm").then(|| flag("mode", word(Mode::Checkpoint))));
+        }
         let (engine, counter) = label.split_once('-').unwrap_or((label, "auto"));
         command.args([flag("engine", engine), flag("counter", counter)]);
         command.args([flag("epoch", epoch.to_string()), flag("arbiter", folder)]);
