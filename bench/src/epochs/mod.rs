@@ -30,8 +30,8 @@ const EPOCHS: [u64; 9] = [K, 2 * K, 4 * K, 8 * K, 32 * K, 100 * K, 385_000, K * 
 const EMULATED_EPOCHS: [u64; 3] = [8 * K, 100 * K, K * K];
 /// Unprotected machines run at this length and at the engine's default, and the better one counts.
 const LONG_EPOCH: u64 = 10 * K * K;
+/// Long beside the progress lines that every job prints, which cost KVM a thousand exits.
 const RUN_TIME: Duration = Duration::from_millis(200);
-const EMULATED_RUN_TIME: Duration = Duration::from_millis(50);
 const REPETITIONS: u32 = 5;
 const LINUX_REPETITIONS: u32 = 3;
 
@@ -133,8 +133,7 @@ impl Plan {
         }
         let alone = distinct([default_epoch, LONG_EPOCH]).into_iter();
         arrangements.extend(alone.map(|epoch| Arrangement { epoch, protection: None }));
-        let run_time = if emulated { EMULATED_RUN_TIME } else { RUN_TIME };
-        Self { arrangements, run_time: sweep.run_time.unwrap_or(run_time) }
+        Self { arrangements, run_time: sweep.run_time.unwrap_or(RUN_TIME) }
     }
 }
 
