@@ -151,6 +151,8 @@ impl Service {
     }
 
     fn measure(&mut self, span: Duration, task: Option<&Task>) -> Result<()> {
+        // The first requests after a rest can be far slower than the others.
+        redis::throughput(&mut self.counters, Duration::ZERO)?;
         self.latencies.push(self.counters[0].latencies(span)?);
         let (before, began) = (self.guest.status()?.statistics.log_bytes, Instant::now());
         self.throughputs.push(redis::throughput(&mut self.counters, span)?);
