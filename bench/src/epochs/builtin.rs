@@ -49,7 +49,8 @@ fn measure_one(rig: &Rig, plan: &Plan, workload: guests::Workload) -> Result<Run
             machines[index].push(rig.step(format!("{workload}, {cell}"), run)?);
         }
     }
-    Ok(Runs { workload: Workload::BuiltIn(workload), rounds: host_rounds, host, machines })
+    let rounds = sizes.into_iter().fold(host_rounds, u64::min);
+    Ok(Runs { workload: Workload::BuiltIn(workload), rounds, host, machines })
 }
 
 /// Repeats a run with more rounds until it is long enough to count. It leaves in `rounds` the

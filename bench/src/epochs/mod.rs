@@ -55,7 +55,7 @@ struct Sample {
 /// All runs of one workload.
 struct Runs {
     workload: Workload,
-    /// The size of the host's job, to which reported times are scaled.
+    /// The size of the smallest job, to which reported times are scaled.
     rounds: u64,
     /// Seconds a round.
     host: Vec<f64>,
