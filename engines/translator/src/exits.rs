@@ -3,7 +3,7 @@
 use epoch::Bus;
 
 use crate::Translator;
-use crate::arch::{Fault, PAGE, PAGE_OFFSET, cr4, require, vector};
+use crate::arch::{Fault, PAGE, PAGE_OFFSET, cr4, vector};
 use crate::compile::site::{Expects, Pace, Reason, Site};
 use crate::compile::step::Usage;
 use crate::host::context::{MAX_SLICE, jump_index};
@@ -222,11 +222,17 @@ impl Translator {
         visit: &mut Visit,
         bus: &mut dyn Bus,
     ) -> Result<Option<u64>, Fault> {
-        require(!usage.aligned || address.is_multiple_of(16), Fault::GP)?;
+        let start = address as usize % 16;
+        if usage.aligned && start != 0 {
+            // The instruction will trap, and the host picks the exception as it would after a hit.
+            return Ok(Some(self.context.bounce.0[start..].as_ptr() as u64));
+        }
         let (size, intent, user) = (usize::from(usage.size), intent(usage.writes), self.is_user());
         let places = match visit.single {
             true => self.places(address, size, intent, user).map(Some),
             false if self.has_debug_points() || self.pauses.watches(address, size) => Ok(None),
+            // The instruction may yet start again, and must then read its first operand the same.
+            false if usage.second => self.places_with(address, size, intent, user, Effects::Hidden),
             false => self.places_with(address, size, intent, user, Effects::OnData),
         };
         let Some(places) =
@@ -248,7 +254,6 @@ impl Translator {
         if usage.reads || !places.has_device() {
             self.read_places(&places, &mut data[..size], bus);
         }
-        let start = address as usize % 16;
         let bounce = &mut self.context.bounce.0[start..][..16];
         bounce.copy_from_slice(&data);
         if usage.writes {
@@ -279,8 +284,10 @@ impl Translator {
         if region.failures == MAX_GROUP_FAILURES {
             region.failures = 0;
             let (identity, offsets) = (region.identity, region.offsets.clone());
-            if now - region.failing_since < u64::from(MAX_GROUP_FAILURES) * INSTRUCTIONS_PER_FAILURE
-            {
+            let often = now - region.failing_since
+                < u64::from(MAX_GROUP_FAILURES) * INSTRUCTIONS_PER_FAILURE;
+            // A single step may have dropped its own page before it came to the region's first check.
+            if often && self.cache.is_live(identity) {
                 self.cache.ban(&mut self.context.tables, identity, offsets, 1 << base);
             }
         }

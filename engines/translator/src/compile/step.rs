@@ -77,6 +77,8 @@ pub struct Usage {
     pub aligned: bool,
     /// An address that is not canonical raises #SS, not #GP.
     pub stack: bool,
+    /// The instruction has read memory before this.
+    pub second: bool,
 }
 
 /// Who checks an access against the TLB.
@@ -156,9 +158,10 @@ impl Step {
         if !matches!(class, Class::System | Class::Nop | Class::Jump | Class::Branch) {
             step.describe_operands(factory);
         }
+        let second = step.accesses[OPERAND].is_some();
         let stack = |base, displacement, writes: bool| Access {
             address: Address::new(Base::Register(base), displacement),
-            usage: Usage { size: 8, reads: !writes, writes, aligned: false, stack: true },
+            usage: Usage { size: 8, reads: !writes, writes, aligned: false, stack: true, second },
             check: Check::Own,
         };
         step.accesses[STACK] = match class {
@@ -202,6 +205,7 @@ impl Step {
                         aligned: classify::needs_alignment(instruction),
                         stack: matches!(address.base, Base::Register(RSP | RBP))
                             && address.segment.is_none(),
+                        second: false,
                     };
                     self.accesses[OPERAND] = Some(Access { address, usage, check: Check::Own });
                 }

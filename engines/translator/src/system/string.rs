@@ -12,8 +12,14 @@ use crate::arch::{Fault, flags, low_mask};
 use crate::mmu::{Intent, rest_of_page};
 use crate::run::Abort;
 
-/// After this many pieces one instruction ends the epoch, and goes on in the next.
-const MAX_PIECES: u32 = 1 << 16;
+/// After this much work, some 10 µs, an instruction ends the epoch and goes on in the next. So an
+/// epoch's length bounds its duration. The limit is for each instruction, not for the run, because
+/// the end must not depend on how an epoch is split into runs.
+const MAX_WORK: u32 = 1024;
+/// The other engine would not end its epoch there, so a stretch stops only for the absurd.
+const MAX_WORK_IN_A_STRETCH: u32 = 1 << 20;
+/// Of a piece of up to a page, against 1 for a single element.
+const PIECE_WORK: u32 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -88,7 +94,8 @@ impl Translator {
             && before & flags::DF == 0
             && !stepping
             && !self.has_debug_points();
-        for _ in 0..MAX_PIECES {
+        let mut work = 0;
+        while work < if self.lent { MAX_WORK_IN_A_STRETCH } else { MAX_WORK } {
             let count = self.context.cpu.gprs[RCX] & low_mask(string.width);
             if count == 0 {
                 return Ok(());
@@ -98,6 +105,7 @@ impl Translator {
                 self.element(op, &string).inspect_err(|_| self.context.cpu.rflags = before)?;
                 done = 1;
             }
+            work += if done == 1 { 1 } else { PIECE_WORK };
             self.context.cpu.gprs[RCX] = count - done;
             let equal = self.context.cpu.rflags & flags::ZF != 0;
             let decided = matches!(kind, Kind::Compare | Kind::Scan)

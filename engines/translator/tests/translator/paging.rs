@@ -66,6 +66,28 @@ fn only_accesses_that_happen_set_accessed_and_dirty_bits() {
 }
 
 #[test]
+fn a_push_reads_its_operand_before_it_marks_the_stack() {
+    // The operand is the stack's own entry. The stack is a page of code in one run, and not in the other.
+    let code = code!("jmp 2f" "2: call rax" "mov esp, 0x20800" "push qword ptr [0x4100]" "hlt");
+    for callee in [DATA, DATA + PAGE] {
+        let mut state = kernel_state();
+        state.gprs[RAX] = callee;
+        let mut board = Board::with(code, &state);
+        board.map(DATA, DATA | OPEN | ACCESSED);
+        board.write(callee, &[0xc3]);
+        board.run_to_halt();
+        assert_eq!(board.word(DATA + 0x7f8), DATA | OPEN | ACCESSED);
+    }
+}
+
+#[test]
+fn a_loop_of_large_stores_ends_its_epochs_early() {
+    let code = code!("2: mov edi, 0x20000" "mov ecx, 0x50000" "rep stosb" "jmp 2b");
+    let mut board = Board::with(code, &kernel_state());
+    assert_eq!([board.run(1000).executed, board.run(1000).executed], [2, 4]);
+}
+
+#[test]
 fn a_change_to_a_table_of_any_level_counts_at_once() {
     let code = code!(
         "mov rax, [0x20000]" "mov qword ptr [0x4100], 0x21007" "mov rbx, [0x20000]"
