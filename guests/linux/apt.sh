@@ -5,10 +5,19 @@
 readonly SUITE=bookworm KERNEL_PACKAGE=linux-image-cloud-amd64
 readonly KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 
+# host_mirror ARCHIVE VARIABLE: where this host gets the archive debian or debian-security.
+host_mirror() {
+    apt-get --print-uris update 2>/dev/null |
+        sed -nE "s#^'([a-z]+://[^/]+/$1|mirror\+file:.*/$1\.list)/dists/.*#\1#p" | sed -n 1p | grep . ||
+        die "this host's apt names no mirror of $1; set $2 to the address of one"
+}
+
 apt_sources() {
-    echo "deb [signed-by=$KEYRING] ${DEBIAN_MIRROR:-http://deb.debian.org/debian} $SUITE main"
-    echo "deb [signed-by=$KEYRING]" \
-        "${DEBIAN_SECURITY_MIRROR:-http://deb.debian.org/debian-security} $SUITE-security main"
+    local main security
+    main=${DEBIAN_MIRROR:-$(host_mirror debian DEBIAN_MIRROR)}
+    security=${DEBIAN_SECURITY_MIRROR:-$(host_mirror debian-security DEBIAN_SECURITY_MIRROR)}
+    echo "deb [signed-by=$KEYRING] $main $SUITE main"
+    echo "deb [signed-by=$KEYRING] $security $SUITE-security main"
 }
 
 # The part of the host's configuration that says how to reach a mirror.
