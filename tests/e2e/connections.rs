@@ -1,15 +1,16 @@
 //! One client connection lasts through takeovers and switchovers, and how long it pauses.
 
-use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::io::{ErrorKind, Write};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 
 use crate::harness::{
-    BINARY, Counter, LONG_TIMEOUT, Lan, Linux, Scene, Service, Switch, report, sleep_up_to,
+    BINARY, Counter, GUEST, LONG_TIMEOUT, Lan, Linux, Scene, Service, Switch, report, sleep_up_to,
 };
 
 /// The hosts are killed before the fence runs, so it has only to say that it ran.
 const SHARED: &str = "--disk root.img --fence 'echo $UNDERSTUDY_FENCE_HOST >>fenced'";
 const SMALL: &str = "--memory 128M";
+const CLOSED_PORT: u16 = 9;
 
 /// For tests of silence: long enough that a busy host does not reach it, unless one is asked for.
 fn timeout() -> String {
@@ -61,7 +62,17 @@ fn a_client_only_pauses(switch: Switch) {
         backup = service.join(host.unwrap(), &primary);
     }
     report(&format!("{switch:?} switch, the client's pause after kill -9"), pauses);
-    let pause = counter.pause_over(|| _ = primary.kill_host());
+    let socket = client.inside(|| UdpSocket::bind("0.0.0.0:0").unwrap());
+    socket.connect((GUEST, CLOSED_PORT)).unwrap();
+    let pause = counter.pause_over(|| {
+        primary.kill_host();
+        socket.send(b"nobody sends this again").unwrap();
+    });
+    if switch == Switch::Flooding {
+        // The guest's refusal shows that a datagram reached it, which came when no replica led.
+        let refusal = backup.process.wait_for("an answer", || socket.take_error().unwrap());
+        assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+    }
     let what = format!("{switch:?} switch, the pause for a silent host, --timeout {}", timeout());
     report(&what, vec![pause]);
     assert_eq!(backup.process.status()["takeovers"], 6);

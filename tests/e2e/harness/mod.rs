@@ -126,7 +126,8 @@ pub fn report(what: &str, mut spans: Vec<Duration>) {
     let [least, median, most] = [0, spans.len() / 2, spans.len() - 1].map(|index| spans[index]);
     let spread = format!(" (the median of {}, from {least:.1?} to {most:.1?})", spans.len());
     let spread = if spans.len() > 1 { &spread } else { "" };
-    writeln!(std::io::stderr(), "MEASURED: {what}: {median:.1?}{spread}").unwrap();
+    let line = format!("MEASURED: {what}: {median:.1?}{spread}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// The seeds of a seeded test: `count` of them, or those in `UNDERSTUDY_SEEDS=FIRST..END`.
