@@ -14,4 +14,5 @@ mod modes;
 mod partitions;
 mod refusals;
 mod services;
+mod stored;
 mod takeover;

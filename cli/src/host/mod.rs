@@ -18,7 +18,8 @@ pub const PREFIX: &str = "understudy: ";
 
 /// Writes one line to standard error. It may block, so a running replica uses its journal instead.
 pub fn complain(message: impl Display) {
-    let line = format!("{PREFIX}{}\n", message.to_string().replace(['\r', '\n'], " "));
+    // Part of it may be a peer's or a file's, and must not steer the terminal.
+    let line = format!("{PREFIX}{}\n", message.to_string().replace(char::is_control, " "));
     // There is nowhere left to report a failure to.
     let _ = io::stderr().write_all(line.as_bytes());
 }

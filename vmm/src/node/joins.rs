@@ -80,6 +80,12 @@ impl Node<'_> {
         mut reader: Reader,
         mut writer: Writer,
     ) {
+        if let Welcome::Refused(why) = &welcome {
+            self.notice(format!(
+                "{} was told of this primary: {why}",
+                printable(&claim::describe(&member))
+            ));
+        }
         if !matches!(welcome, Welcome::Offer(_)) {
             self.tasks
                 .spawn(async move { drop(timeout(COPY_TIMEOUT, writer.send(&welcome)).await) });

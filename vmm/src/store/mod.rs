@@ -1,6 +1,8 @@
 //! Machines in files: snapshots, recordings, and their replay with or without gdb.
 
 mod archive;
+#[cfg(test)]
+mod fuzz;
 mod gdb;
 mod playback;
 mod recording;

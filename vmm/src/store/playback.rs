@@ -54,6 +54,8 @@ impl<'a> Playback<'a> {
         }
         let (ours, theirs) = (translator::fingerprint(), processor.fingerprint);
         if ours != theirs {
+            // If the file is damaged too, the user should not go and look for another host.
+            while reader.next()?.is_some() {}
             return Err(Error::input(format!(
                 "{} was recorded on a processor that gives other results than this one \
                  (fingerprint {theirs:016x}, not {ours:016x}); replay it on the same model",
