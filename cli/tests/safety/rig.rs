@@ -9,7 +9,7 @@ use transport::{Key, Listener};
 use crate::support::{Machine, PATIENT, Place};
 
 pub fn skip(test: &str, why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED: {test}: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
