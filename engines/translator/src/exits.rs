@@ -286,7 +286,8 @@ impl Translator {
             let (identity, offsets) = (region.identity, region.offsets.clone());
             let often = now - region.failing_since
                 < u64::from(MAX_GROUP_FAILURES) * INSTRUCTIONS_PER_FAILURE;
-            // A single step may have dropped its own page before it came to the region's first check.
+            // A single step may have dropped its own page before it came to the region's first
+            // check.
             if often && self.cache.is_live(identity) {
                 self.cache.ban(&mut self.context.tables, identity, offsets, 1 << base);
             }

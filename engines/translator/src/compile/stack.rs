@@ -1,4 +1,5 @@
-//! Emits the instructions that use the guest's stack. None changes a register before its last check.
+//! Emits the instructions that use the guest's stack. None changes a register before its last
+//! check.
 
 use epoch::cpu::{RBP, RSP};
 use iced_x86::OpKind;
@@ -20,7 +21,8 @@ impl Emitter<'_> {
         stash
     }
 
-    /// Moves the stack pointer, unless the next step can neither see it nor stop, and will move it too.
+    /// Moves the stack pointer, unless the next step can neither see it nor stop, and will move it
+    /// too.
     fn move_stack_pointer(&mut self, by: i32) {
         self.stack_lag += by;
         let blind = self.steps.get(self.current + 1).is_some_and(|next| {

@@ -19,7 +19,8 @@ const SIGNAL_STACK_BYTES: usize = 256 << 10;
 
 pub type Table = [u64; TABLE_ENTRIES];
 
-/// The tables of one privilege: the supervisor's, or the user's. `mmu::tlb` explains the first four.
+/// The tables of one privilege: the supervisor's, or the user's. `mmu::tlb` explains the first
+/// four.
 #[repr(C)]
 pub struct Tables {
     pub read: Table,

@@ -77,7 +77,9 @@ pub fn fingerprint() -> u64 {
                 "movq xmm0, rcx; rsqrtps xmm0, xmm0; movq rax, xmm0"
             );
         }
-        probe_x87!(hash, a, b: "fsin" "fcos" "fptan; fstp st(0)" "fpatan" "fyl2x" "fyl2xp1" "f2xm1" "fprem");
+        probe_x87!(hash, a, b:
+            "fsin" "fcos" "fptan; fstp st(0)" "fpatan" "fyl2x" "fyl2xp1" "f2xm1" "fprem"
+        );
     }
     hash.digest()
 }

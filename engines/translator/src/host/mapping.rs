@@ -128,7 +128,8 @@ impl CodeMemory {
     pub fn append(&mut self, position: u32, code: &[u8]) {
         let end = position as usize + code.len();
         self.write_through_view(position as usize, code);
-        // A kernel's code is spread so widely that on small pages the host's TLB misses all the time.
+        // A kernel's code is spread so widely that on small pages the host's TLB misses all the
+        // time.
         if end > self.huge_bytes.max(SMALL_CODE_BYTES)
             && self.huge_bytes + HUGE_PAGE_BYTES <= self.len()
         {

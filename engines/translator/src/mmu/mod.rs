@@ -285,8 +285,8 @@ impl Translator {
         self.memory.all_mut()[range].copy_from_slice(data);
     }
 
-    /// Lets compiled code write one entry of a page table in place and go on, if it is using nothing
-    /// that came from the entry. Returns the offset of the write.
+    /// Lets compiled code write one entry of a page table in place and go on, if it is using
+    /// nothing that came from the entry. Returns the offset of the write.
     pub(crate) fn release_table_entry(&mut self, places: &Places, bytes: usize) -> Option<usize> {
         let Places { first: Place::Watched(offset), second: None } = *places else { return None };
         let (page, index) = (page_of(offset), offset % PAGE as usize / 8);

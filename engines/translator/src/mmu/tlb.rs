@@ -16,7 +16,8 @@ pub const SPANS: usize = 512;
 pub const ROOT_LEVEL: u64 = 3;
 
 const TAG_BIAS: u64 = 0xf000;
-/// Beyond this, the lists of entries hold mostly ones that were replaced, and everything is flushed.
+/// Beyond this, the lists of entries hold mostly ones that were replaced, and everything is
+/// flushed.
 const MAX_LISTED: usize = 1 << 18;
 /// How many entries at once may let the guest write one page.
 const WRITERS: usize = 3;

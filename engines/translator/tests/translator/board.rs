@@ -9,7 +9,8 @@ use understudy_translator::{Translator, Tuning};
 macro_rules! code {
     ($($line:literal)*) => {{
         let (start, end): (*const u8, *const u8);
-        // SAFETY: the lines go to read-only data and never run on the host; the labels enclose them.
+        // SAFETY: the lines go to read-only data and never run on the host; the labels enclose
+        // them.
         unsafe {
             std::arch::asm!(
                 ".pushsection .rodata", "8880:", $($line,)* "8881:", ".popsection",
@@ -23,7 +24,8 @@ macro_rules! code {
 pub const PAGE: u64 = PAGE_BYTES as u64;
 pub const MEMORY: u64 = 1 << 20;
 
-// All of memory is mapped one to one, and open to ring 3. The tests' assembly knows these addresses.
+// All of memory is mapped one to one, and open to ring 3. The tests' assembly knows these
+// addresses.
 pub const ROOT: u64 = 0x1000;
 /// The last-level table for the first 2 MiB, and the one above it.
 pub const DIRECTORY: u64 = 0x3000;

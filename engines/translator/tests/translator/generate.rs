@@ -223,7 +223,8 @@ impl<'a> Program<'a> {
         self.set(register, self.origin + start as u64);
         match self.random.bool() {
             true => self.bytes.extend([0x41, 0xff, 0xc8 + register as u8]),
-            false => self.bytes.extend([0x41, 0x48 + register as u8, 0xff, 0x14, 0x24]), // PUSH; CALL [RSP]
+            // PUSH, then CALL [RSP].
+            false => self.bytes.extend([0x41, 0x48 + register as u8, 0xff, 0x14, 0x24]),
         }
     }
 
@@ -241,12 +242,26 @@ impl<'a> Program<'a> {
             1 => code!("enter 24, 0" "leave"),
             2 => code!("enter 16, 3"),
             3 => code!("pushfq" "xor dword ptr [rsp], 0x8d5" "popfq"),
-            4 => code!("fnstenv [rbp]" "mov qword ptr [rbp + 12], 0" "mov word ptr [rbp + 24], 0" "mov dword ptr [rbp + 20], 0"),
-            5 => code!("fnstenv [rbp]" "xor dword ptr [rbp + 5], 0x03000018" "fldenv [rbp]" "mov qword ptr [rbp + 12], 0" "mov qword ptr [rbp + 20], 0"),
-            6 => code!("fnsave [rbp]" "mov qword ptr [rbp + 12], 0" "mov qword ptr [rbp + 20], 0" "inc byte ptr [rbp + 40]" "frstor [rbp]"),
-            7 => code!("fxsave64 [rbp]" "mov qword ptr [rbp + 6], 0" "mov qword ptr [rbp + 14], 0" "mov word ptr [rbp + 22], 0"
-                "mov dword ptr [rbp + 28], 0" "not qword ptr [rbp + 200]" "fxrstor64 [rbp]"),
-            _ => code!("sub rsp, 40" "mov [rsp + 8], rbp" "add rsp, 24" "lea rbp, [rsp + 8]" "leave"),
+            4 => code!(
+                "fnstenv [rbp]" "mov qword ptr [rbp + 12], 0" "mov word ptr [rbp + 24], 0"
+                "mov dword ptr [rbp + 20], 0"
+            ),
+            5 => code!(
+                "fnstenv [rbp]" "xor dword ptr [rbp + 5], 0x03000018" "fldenv [rbp]"
+                "mov qword ptr [rbp + 12], 0" "mov qword ptr [rbp + 20], 0"
+            ),
+            6 => code!(
+                "fnsave [rbp]" "mov qword ptr [rbp + 12], 0" "mov qword ptr [rbp + 20], 0"
+                "inc byte ptr [rbp + 40]" "frstor [rbp]"
+            ),
+            7 => code!(
+                "fxsave64 [rbp]" "mov qword ptr [rbp + 6], 0" "mov qword ptr [rbp + 14], 0"
+                "mov word ptr [rbp + 22], 0" "mov dword ptr [rbp + 28], 0"
+                "not qword ptr [rbp + 200]" "fxrstor64 [rbp]"
+            ),
+            _ => code!(
+                "sub rsp, 40" "mov [rsp + 8], rbp" "add rsp, 24" "lea rbp, [rsp + 8]" "leave"
+            ),
         });
     }
 

@@ -42,7 +42,8 @@ pub fn install() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         for signal in [SIGILL, SIGFPE, SIGSEGV, SIGBUS] {
-            // SAFETY: zeros are a valid `sigaction`, and the handler has the type that the flags say.
+            // SAFETY: zeros are a valid `sigaction`, and the handler has the type that the flags
+            // say.
             unsafe {
                 let mut action: sigaction = std::mem::zeroed();
                 action.sa_sigaction = exchange as *const () as usize;

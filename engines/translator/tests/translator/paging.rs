@@ -67,7 +67,8 @@ fn only_accesses_that_happen_set_accessed_and_dirty_bits() {
 
 #[test]
 fn a_push_reads_its_operand_before_it_marks_the_stack() {
-    // The operand is the stack's own entry. The stack is a page of code in one run, and not in the other.
+    // The operand is the stack's own entry. The stack is a page of code in one run, and not in the
+    // other.
     let code = code!("jmp 2f" "2: call rax" "mov esp, 0x20800" "push qword ptr [0x4100]" "hlt");
     for callee in [DATA, DATA + PAGE] {
         let mut state = kernel_state();
@@ -195,7 +196,10 @@ fn a_device_may_replace_code_and_page_tables() {
 
 #[test]
 fn one_translation_serves_every_address_of_a_page() {
-    let code = code!("mov ecx, 100" "2: mov rax, rcx" "shl rax, 12" "add rax, 0x40000000" "call rax" "add rbx, rax" "loop 2b" "hlt");
+    let code = code!(
+        "mov ecx, 100" "2: mov rax, rcx" "shl rax, 12" "add rax, 0x40000000" "call rax"
+        "add rbx, rax" "loop 2b" "hlt"
+    );
     let mut board = Board::with(code, &kernel_state());
     board.write(DATA, code!("lea rax, [rip - 7]" "ret"));
     (1..=100).for_each(|page| board.map(0x4000_0000 + page * PAGE, DATA | OPEN));

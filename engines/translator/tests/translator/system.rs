@@ -58,7 +58,10 @@ fn faults_in_delivery_become_double_and_triple_faults() {
 
 #[test]
 fn an_interrupt_waits_for_the_instruction_after_sti() {
-    let code = code!("mov ecx, 9" "2: sti" "cli" "loop 2b" "mov al, 0x40" "out 0x20, al" "nop" "sti" "inc ebx" "inc ebx");
+    let code = code!(
+        "mov ecx, 9" "2: sti" "cli" "loop 2b" "mov al, 0x40" "out 0x20, al" "nop" "sti" "inc ebx"
+        "inc ebx"
+    );
     let mut board = Board::with(code, &kernel_state());
     assert_eq!((board.run_to_exception().vector, board.state().gprs[RBX]), (0x60, 1));
 }
@@ -68,7 +71,8 @@ fn system_calls_and_returns_change_rings() {
     let code = code!(
         "lea rcx, [rip + 2f]" "mov r11d, 0x203" "sysretq"
         "2: mov ebx, cs" "syscall" "mov eax, cs" "int3"
-        ".balign 64" "mov edx, cs" "push 0x2b" "push 0x7770" "push r11" "push 0x33" "push rcx" "iretq"
+        ".balign 64" "mov edx, cs" "push 0x2b" "push 0x7770" "push r11" "push 0x33" "push rcx"
+        "iretq"
     );
     let mut state = kernel_state();
     let handler = code.windows(4).position(|bytes| bytes == [0x8c, 0xca, 0x6a, 0x2b]).unwrap();
