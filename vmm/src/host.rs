@@ -50,19 +50,14 @@ fn kibibytes(line: &str, field: &str) -> Option<u64> {
 pub(crate) fn memory_use(ram: &Ram) -> (u64, u64) {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let (status, maps) = (read("/proc/self/status"), read("/proc/self/smaps"));
-    let resident = |is_wanted: &dyn Fn(&str) -> bool| {
-        let mut rest = maps.lines().skip_while(|line| !is_wanted(line));
-        rest.find_map(|line| kibibytes(line, "Rss:")).unwrap_or_default()
-    };
     let holds_ram = |line: &str| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).ok());
         Some((start?..end?).contains(&(ram.host_base() as u64)))
     };
-    // The translator maps its code twice, to write it and to run it, and the kernel counts both.
-    let twice = resident(&|line| line.contains(" r-xs ") && line.contains("/memfd:"));
-    let peak = status.lines().find_map(|line| kibibytes(line, "VmHWM:")).unwrap_or_default();
-    (peak.saturating_sub(twice), resident(&|line| holds_ram(line) == Some(true)))
+    let mut rest = maps.lines().skip_while(|line| holds_ram(line) != Some(true));
+    let peak = status.lines().find_map(|line| kibibytes(line, "VmHWM:"));
+    (peak.unwrap_or_default(), rest.find_map(|line| kibibytes(line, "Rss:")).unwrap_or_default())
 }
 
 pub(crate) fn map_ram(bytes: u64) -> Result<Ram, Error> {
