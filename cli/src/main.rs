@@ -4,6 +4,7 @@
 
 mod api;
 mod args;
+mod chaos;
 mod commands;
 mod demo;
 mod host;
@@ -66,6 +67,7 @@ async fn execute(command: Command) -> Result<(), Error> {
         Command::Inject(flags) => control::inject(flags).await,
         Command::Replay(flags) => tools::replay(&flags),
         Command::Bench(flags) => commands::bench::run(flags),
+        Command::Chaos(flags) => chaos::run(flags).await,
         Command::Doctor(flags) => doctor::run(flags).await,
         Command::Keygen { file } => tools::keygen(&file),
         Command::Completions { shell } => tools::completions(shell),

@@ -91,6 +91,15 @@ Examples:
 
 Disks are made in $TMPDIR. `guests/build-linux --packages redis-server guest` builds the guest.";
 
+pub const CHAOS: &str = "\
+Examples:
+  understudy chaos --faults 1000
+  understudy chaos --kinds flip --faults 200 --json
+  understudy chaos --kernel vmlinuz --initramfs initrd.img --disk root.img \\
+      --net user,forward=6379:6379 --check ./check-redis
+
+It works on copies of the disks. Exit status: 1 if a fail-stop fault did not recover.";
+
 pub const DOCTOR: &str = "\
 Examples:
   understudy doctor

@@ -188,7 +188,7 @@ pub struct ListenFlags {
     pub advertise: Option<String>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Operation")]
 pub struct SessionFlags {
     /// Read settings from a TOML file whose keys are these flags' names; flags win

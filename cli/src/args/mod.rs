@@ -15,7 +15,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use vmm::Error;
 
 use crate::commands::{bench, control, doctor, tools};
-use crate::{demo, pair, replica};
+use crate::{chaos, demo, pair, replica};
 
 #[derive(Parser)]
 #[command(name = "understudy", version, about = examples::ABOUT, args_override_self = true)]
@@ -66,6 +66,9 @@ pub enum Command {
     /// Measure normalized performance per epoch length, or latency, takeovers and joins
     #[command(after_help = examples::BENCH, args_conflicts_with_subcommands = true)]
     Bench(bench::Flags),
+    /// Deal a real machine many faults, and check every result
+    #[command(after_help = examples::CHAOS)]
+    Chaos(chaos::Flags),
     /// Report what this host can do, and how to fix what it cannot
     #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Flags),

@@ -4,7 +4,7 @@
 //! network, the events file and the API socket.
 
 mod backoff;
-mod plan;
+pub mod plan;
 mod probe;
 mod roster;
 mod supervisor;

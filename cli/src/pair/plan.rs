@@ -41,7 +41,7 @@ pub fn first_mirror(config: &Config) -> Option<&Path> {
     config.disks.iter().find(|disk| disk.mode == DiskMode::Mirror).map(|disk| disk.path.as_path())
 }
 
-fn copy_in_seat(path: &Path, seat: usize) -> PathBuf {
+pub fn copy_in_seat(path: &Path, seat: usize) -> PathBuf {
     if seat == 0 { path.into() } else { with_suffix(path, &format!(".mirror{seat}")) }
 }
 
