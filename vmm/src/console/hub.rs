@@ -17,8 +17,8 @@ const MAX_CLIENTS: usize = 16;
 const MAX_QUEUED: usize = 2 * CONSOLE_WINDOW as usize;
 /// How long output is kept for a client that is expected, and has not connected yet.
 const GRACE: Duration = Duration::from_secs(10);
-/// And for one whose connection has just ended. Most have left for good, so it is short.
-const REDIAL_GRACE: Duration = Duration::from_millis(500);
+/// The same for one whose connection has ended. It may have left for good, so this is short.
+const REDIAL_GRACE: Duration = Duration::from_secs(3);
 
 /// Names one connection. A client's own session number outlasts its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -112,8 +112,10 @@ impl Hub {
 
     pub(crate) fn detach(&mut self, id: SessionId) {
         if let Some(client) = self.clients.remove(&id).filter(|client| client.remote && self.live) {
-            let shown = self.expected.map_or(client.shown, |(shown, _)| shown.min(client.shown));
-            self.expected = Some((shown, Instant::now() + REDIAL_GRACE));
+            // Its link may only have broken: the machine must not end before it has dialled again.
+            let (shown, until) = (client.shown, Instant::now() + REDIAL_GRACE);
+            let (earlier, later) = self.expected.unwrap_or((shown, until));
+            self.expected = Some((shown.min(earlier), until.max(later)));
         }
         self.serve();
     }
@@ -230,5 +232,31 @@ impl Hub {
             client.send(FromConsole::End);
         }
         self.clients.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_waits_a_while_for_a_client_whose_link_broke() {
+        let mut hub = Hub::new(Arc::default());
+        hub.go_live(Shown::default());
+        let (first, _messages) = hub.attach(1, 0, true).unwrap();
+        hub.detach(first);
+        hub.shared.console().write(0, b"last words", 0);
+        hub.release(10);
+        assert!(!hub.is_drained());
+
+        let (second, _messages) = hub.attach(1, 0, true).unwrap();
+        hub.handle(second, ToConsole::Shown(10));
+        assert!(hub.is_drained());
+
+        hub.detach(second);
+        hub.shared.console().write(10, b"unheard", 10);
+        hub.release(17);
+        hub.tick(Instant::now() + REDIAL_GRACE);
+        assert!(hub.is_drained());
     }
 }
