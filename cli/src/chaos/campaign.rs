@@ -82,7 +82,7 @@ impl Campaign {
 
 fn count(tally: &mut Tally, trial: &Trial, seed: u64, mut trouble: Option<Trouble>) {
     let (strikes, cluster) = (&trial.strikes, &trial.cluster);
-    let flipped = strikes.iter().any(|strike| strike.fault.kind.is_flip());
+    let flipped = trial.is_flipped();
     let detected = cluster.divergence.is_some();
     if let Some(what) = cluster.divergence.as_ref().filter(|_| !flipped) {
         trouble = Some(Trouble::Broken(format!("a backup diverged: {what}")));
@@ -116,7 +116,7 @@ fn finding(trouble: &Trouble, trial: &Trial, seed: u64) -> Finding {
         what: format!("{}{trouble}", last.unwrap_or_default()),
         seed,
         command: command_for(arguments, seed, trial.strikes.len().max(1)),
-        log: trial.cluster.log.iter().cloned().collect(),
+        log: trial.cluster.log.iter().cloned().chain(trial.cluster.console.last_lines()).collect(),
     }
 }
 

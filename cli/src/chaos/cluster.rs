@@ -56,7 +56,7 @@ pub struct Cluster {
     pub departures: usize,
     /// What differed first.
     pub divergence: Option<String>,
-    /// The process and the seat of each replica that saw the machine end.
+    /// The process and the seat of each replica that has gone after leading, or at the end.
     witnesses: Vec<(u32, usize)>,
     /// The latest happenings, to explain a failure.
     pub log: VecDeque<String>,
@@ -226,12 +226,12 @@ impl Cluster {
     }
 
     fn gone(&mut self, index: usize, ending: Ending) -> Result<(), Trouble> {
-        let Replica { child, seat, socket, saw_end, .. } = self.replicas.remove(index);
+        let Replica { child, seat, socket, saw_end, has_led } = self.replicas.remove(index);
         // One that was killed has left it behind.
         let _ = std::fs::remove_file(socket);
         self.relays[seat].aim(None);
         self.departures += 1;
-        self.witnesses.extend(saw_end.then_some((child.pid, seat)));
+        self.witnesses.extend((saw_end || has_led).then_some((child.pid, seat)));
         let Err(error) = ending.result else { return Ok(()) };
         self.note(child.pid, &format!("gone: {error}"));
         let crashed = ending.signal.is_some_and(|signal| signal != libc::SIGKILL)

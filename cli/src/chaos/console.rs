@@ -10,6 +10,8 @@ use tokio::task::JoinSet;
 use vmm::ConsolePipes;
 
 pub const MAX_BYTES: usize = 256 << 20;
+const LAST_LINES: usize = 5;
+const MAX_LINE_CHARACTERS: usize = 200;
 /// The cluster sees for itself when the replicas are gone.
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
 const LAST_BYTES_PATIENCE: Duration = Duration::from_secs(1);
@@ -50,6 +52,16 @@ impl Console {
 
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.bytes()).into()
+    }
+
+    /// To explain a failure, so with nothing in them that a terminal would obey.
+    pub fn last_lines(&self) -> Vec<String> {
+        let text = self.text();
+        let lines = text.lines().skip(text.lines().count().saturating_sub(LAST_LINES));
+        let printable = |line: &str| -> String {
+            line.chars().filter(|c| !c.is_control()).take(MAX_LINE_CHARACTERS).collect()
+        };
+        lines.map(|line| format!("console: {}", printable(line))).collect()
     }
 
     /// Takes in what the replicas sent before they ended.

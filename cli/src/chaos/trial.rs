@@ -24,6 +24,8 @@ const CHECK_RETRY: Duration = Duration::from_millis(200);
 const POWER_OFF_PATIENCE: Duration = Duration::from_secs(5);
 /// The built-in guest prints less than this, so beyond it more output is no progress.
 const MAX_JOB_CONSOLE_BYTES: usize = 4096;
+/// Flips often hang the built-in guest, whose lines otherwise come in milliseconds.
+const FLIPPED_PATIENCE_DIVISOR: u32 = 5;
 
 /// A fault that was dealt.
 pub struct Strike {
@@ -102,14 +104,28 @@ impl Trial<'_> {
         Ok(())
     }
 
+    fn patience(&self) -> Duration {
+        let may_hang = self.is_flipped() && self.job.is_some() && !self.has_reported();
+        self.subject.patience / if may_hang { FLIPPED_PATIENCE_DIVISOR } else { 1 }
+    }
+
+    /// Whether the built-in guest has done its work.
+    fn has_reported(&self) -> bool {
+        self.job.is_some() && self.cluster.console.text().contains("report ok=true")
+    }
+
+    pub fn is_flipped(&self) -> bool {
+        self.strikes.iter().any(|strike| strike.fault.kind.is_flip())
+    }
+
     async fn step(&mut self, what: &str, since: Instant) -> Result<(), Trouble> {
-        if since.elapsed() < self.subject.patience {
+        if since.elapsed() < self.patience() {
             return self.cluster.step().await;
         }
         if self.cluster.primaries().await > 1 {
             return Err(Trouble::Broken("two replicas both go on as the primary".into()));
         }
-        let patience = spell_duration(self.subject.patience);
+        let patience = spell_duration(self.patience());
         Err(Trouble::Hung(format!("waited {patience} in vain for {what}")))
     }
 
@@ -146,8 +162,7 @@ impl Trial<'_> {
             let request = Request::Inject(Injection { fault, replica: None });
             let answer = timeout(self.subject.patience, client::call(&socket, &request)).await;
             // A flip that came after the guest's work would flatter the figures.
-            let late = self.job.is_some() && self.cluster.console.text().contains("report ok=true");
-            if matches!(answer, Ok(Ok(_))) && !late {
+            if matches!(answer, Ok(Ok(_))) && !self.has_reported() {
                 self.strikes.push(strike);
             }
             return Ok(());
