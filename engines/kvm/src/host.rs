@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use epoch::EngineError;
 use kvm_bindings::{KVM_CAP_SYNC_REGS, KVM_CAP_X86_MSR_FILTER, KVM_CAP_X86_USER_SPACE_MSR};
 
-use crate::{Result, checked};
+use crate::{Result, checked, failed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
@@ -35,6 +35,16 @@ pub fn open_kvm() -> Result<kvm_ioctls::Kvm> {
         return Err(unavailable("this KVM cannot filter MSRs", "run Linux 5.16 or later"));
     }
     Ok(kvm)
+}
+
+/// Any signal makes the kernel give up, such as the last alarm of this thread's previous engine.
+pub fn create_vm(kvm: &kvm_ioctls::Kvm) -> Result<kvm_ioctls::VmFd> {
+    loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => return result.map_err(failed("KVM_CREATE_VM")),
+        }
+    }
 }
 
 /// A refusal, with its own cure and the one that always works.

@@ -38,7 +38,7 @@ pub(crate) enum Method {
 pub fn plan(counter: Counter) -> Result<Plan> {
     let kvm = host::open_kvm()?;
     let host_khz = || {
-        let vm = kvm.create_vm().map_err(failed("KVM_CREATE_VM"))?;
+        let vm = host::create_vm(&kvm)?;
         tsc::host_khz(&mut Vcpu::new(vm.create_vcpu(0).map_err(failed("KVM_CREATE_VCPU"))?)?)
     };
     Ok(match counter {

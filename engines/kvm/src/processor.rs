@@ -47,7 +47,7 @@ pub struct Processor {
 impl Processor {
     pub fn new(ram: Ram, model: Model, counter: Counter) -> Result<Self> {
         let kvm = host::open_kvm()?;
-        let vm = kvm.create_vm().map_err(failed("KVM_CREATE_VM"))?;
+        let vm = host::create_vm(&kvm)?;
         vm.set_tss_address(TSS_ADDRESS).map_err(failed("KVM_SET_TSS_ADDR"))?;
         if counter == Counter::Pmu {
             // Whether a PAUSE exits, and so goes uncounted, would depend on timing.
