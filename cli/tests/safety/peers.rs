@@ -1,9 +1,10 @@
 //! Seeded nonsense from a peer that has the key, to a primary, a backup and a console client.
 //!
-//! Such a peer may make a replica stop. It must not make one panic, hang or fill the host's memory.
+//! Such a peer may stop or stall a replica. It must not make one panic, outlast its third signal
+//! or fill the host's memory.
 
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use guests::{Job, Workload};
 use proto::cluster::{Member, ReplicaId};
@@ -15,13 +16,14 @@ use tokio::time::timeout;
 
 use crate::noise::{HOSTILE_TEXT, Noise, seeds};
 use crate::rig::{Hosts, Tamper, block_on, process_field};
-use crate::support::{Machine, Place};
+use crate::support::{Machine, Place, eventually};
 
 /// Guests that never end, write often, and mostly sleep.
 const GUEST: &str = "--workload write --rounds 1G --disk-delay 2ms --epoch 4K --engine translator";
 const MODES: [&str; 4] = ["", "--verified", "--mode hybrid", "--mode checkpoint"];
 /// How long an answer is waited for, where none need come.
 const LULL: Duration = Duration::from_millis(20);
+const INSISTENCE: Duration = Duration::from_secs(2);
 const MAX_PEAK_KIB: u64 = 256 << 10;
 
 fn assert_small(pid: u32, case: &str) {
@@ -31,10 +33,17 @@ fn assert_small(pid: u32, case: &str) {
 
 /// Asserts that the replica stayed small, ends when told, and has said only what it should.
 fn assert_sane(mut replica: Machine, place: &Place, case: &str) {
-    if replica.process.try_wait().unwrap().is_none() {
-        assert_small(replica.process.id(), case);
-        replica.signal(Signal::TERM);
-    }
+    // One that was told of a record which the arbiter never held waits until the third signal.
+    let mut signal_at = Instant::now();
+    eventually(case, || {
+        let ended = replica.process.try_wait().unwrap();
+        if ended.is_none() && Instant::now() >= signal_at {
+            assert_small(replica.process.id(), case);
+            replica.signal(Signal::TERM);
+            signal_at = Instant::now() + INSISTENCE;
+        }
+        ended
+    });
     let (code, messages) = (replica.wait().code(), place.read("messages"));
     let is_ours = |line: &str| line.starts_with("understudy: ") && !line.contains('\x1b');
     assert!(matches!(code, Some(0..=2)), "{case}: {code:?}\n{messages}");
