@@ -174,6 +174,10 @@ impl Node<'_> {
 
     pub(super) fn protected(&mut self, backup: &Member) {
         let milliseconds = |duration: Duration| duration.as_secs_f64() * 1000.0;
+        // It may have failed again since it confirmed, and will then be reported as gone.
+        if self.replica.ready_backups() == 0 {
+            return;
+        }
         let join = self.joins.remove(&backup.id);
         let join = join.as_ref();
         self.emit(EventKind::Protected {
