@@ -1,5 +1,6 @@
 //! Performs the disk requests that have passed the gate, on this host and on every mirror.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use backends::Health;
@@ -25,7 +26,7 @@ const HUNG_AFTER: Duration = Duration::from_secs(30);
 pub(super) struct Pending {
     released_at: Instant,
     disk: u8,
-    /// This host's result, and when it came.
+    /// This host's result, and since when it has waited for the mirrors.
     local: Option<(DiskResult, Instant)>,
     /// Those whose copy does not have it yet, and is not recorded as stale.
     mirrors: Vec<ReplicaId>,
@@ -83,20 +84,24 @@ impl Node<'_> {
 
     /// A backup's copy may hang or fail while the backup itself is well.
     pub(super) fn drop_slow_mirrors(&mut self) {
-        let mut slow = Vec::new();
-        for pending in self.pending.values() {
-            let Some((_, done_at)) = pending.local else { continue };
-            slow.extend(pending.mirrors.iter().filter(|&peer| {
+        let mut slow = BTreeSet::new();
+        for pending in self.pending.values_mut() {
+            let Some((_, since)) = &mut pending.local else { continue };
+            let is_overdue = |peer: &ReplicaId| {
                 let is_joiner = self.joins.contains_key(peer);
                 let patience = if is_joiner { JOINER_PATIENCE } else { MIRROR_PATIENCE };
-                done_at.elapsed() > patience.max(self.timeout)
-            }));
+                since.elapsed() > patience.max(self.timeout)
+            };
+            let overdue: Vec<_> = pending.mirrors.iter().copied().filter(is_overdue).collect();
+            if !overdue.is_empty() {
+                *since = Instant::now();
+                slow.extend(overdue);
+            }
         }
         for peer in slow {
-            if self.links.remove(&peer).is_some() {
-                self.notice("a backup's copy of a mirrored disk takes no writes".into());
-                self.replica.link_lost(self.now(), peer);
-            }
+            self.notice("a backup's copy of a mirrored disk takes no writes".into());
+            // The link stays up until the arbiter has dropped it, or it would race us and might win.
+            self.replica.link_lost(self.now(), peer);
         }
     }
 
