@@ -2,6 +2,7 @@
 //! ends. It never waits for any of them; what takes time runs as a task, and ends in a note.
 
 mod actions;
+mod backlog;
 mod consoles;
 mod copy;
 mod disks;
@@ -31,6 +32,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use transport::{Reader, Writer};
 
 use self::actions::Takeover;
+use self::backlog::Backlog;
 use self::disks::Pending;
 pub(crate) use self::finish::Departure;
 use self::intent::Intent;
@@ -53,7 +55,7 @@ const MAX_WAITING_NOTES: usize = 256;
 const BURST: usize = 32;
 const TICK: Duration = Duration::from_millis(100);
 /// The guest waits for a backup that is further behind. It is part of every takeover's pause.
-const MAX_LAG: Duration = Duration::from_millis(25);
+const MAX_LAG: Duration = Duration::from_millis(50);
 
 /// A machine on this host, ready to be led or followed.
 pub(crate) struct Parts {
@@ -116,6 +118,7 @@ pub(crate) struct Node<'a> {
 
     /// As a backup: when its primary last spoke.
     heard_at: Instant,
+    backlog: Backlog,
     takeover: Option<Takeover>,
     /// Repairs that other backups asked for before this one was live.
     early_damage: Vec<(ReplicaId, Damage)>,
@@ -177,6 +180,7 @@ impl<'a> Node<'a> {
         nets.listen(&vcpu.shared);
         Self {
             site,
+            backlog: Backlog::new(description.spec.memory_bytes),
             description,
             image,
             ram,

@@ -8,7 +8,7 @@ use proto::cluster::{CopyId, MAX_MEMBERS, Record, ReplicaId};
 use proto::io::{DiskResult, RequestId};
 use proto::log::{Entry, Ledger, MAX_HELD_PACKETS};
 use proto::wire::{Damage, Frame, Hello, Mirror, ToConsole};
-use replication::Role;
+use replication::{Message, Role};
 use tokio::sync::mpsc;
 use transport::{Reader, Writer};
 
@@ -157,6 +157,11 @@ impl Node<'_> {
         }
         match frame {
             Frame::Protocol(message) => {
+                if let Message::Entry { seq, payload, .. } = &message
+                    && from_primary
+                {
+                    self.backlog.received(*seq, payload.weight())?;
+                }
                 // The protocol gives up on such a peer by itself, and tells it why.
                 if let Err(error) = self.replica.handle_message(now, peer, message) {
                     self.notice(error.to_string());
@@ -209,7 +214,8 @@ impl Node<'_> {
             }
             Report::FellBack { reason } => self.emit(EventKind::Fallback { reason }),
             Report::Executed { seq, outputs } => {
-                self.replica.executed(now, seq, Held::all(outputs))
+                self.backlog.executed(seq);
+                self.replica.executed(now, seq, Held::all(outputs));
             }
             Report::Drained => self.replica.drained(now),
             Report::Diverged { what, epoch } => {

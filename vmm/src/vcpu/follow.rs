@@ -167,7 +167,10 @@ impl<'a> Follower<'a> {
 
     fn reproduce(&mut self, batch: &Batch) -> Result<(), Error> {
         let (cause, what) = match self.reproducer.batch(&mut self.vcpu.guest, batch) {
-            Ok(()) => return Ok(()),
+            Ok(()) => {
+                self.reproducer.suspicion = None;
+                return Ok(());
+            }
             Err(Mismatch::Failed(error)) => return Err(error),
             Err(Mismatch::Inexact { cause }) => (cause, None),
             Err(Mismatch::Differs { cause, what }) => {
