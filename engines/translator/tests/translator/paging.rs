@@ -82,6 +82,39 @@ fn a_push_reads_its_operand_before_it_marks_the_stack() {
 }
 
 #[test]
+fn a_misaligned_operand_with_a_pending_x87_error_faults_alike_after_a_hit_and_a_miss() {
+    let code = code!(
+        "mov word ptr [0x22000], 0x37b" "fldcw [0x22000]" "fld1" "fdiv dword ptr [0x22008]"
+        "mov al, [rbx]" "cvtpd2pi mm0, [0x20008]"
+    );
+    let [hit, miss] = [DATA, DATA + PAGE].map(|read_first| {
+        let mut state = kernel_state();
+        state.gprs[RBX] = read_first;
+        Board::with(code, &state).run_to_exception()
+    });
+    assert!([13, 16].contains(&hit.vector));
+    assert_eq!(hit, miss);
+}
+
+#[test]
+fn a_call_may_overwrite_the_page_of_a_loop_whose_group_keeps_failing() {
+    // The loop's group reaches into a missing page. The last call pushes onto the first two moves.
+    let code = code!(
+        "mov ebx, 0x20ff8" "mov edx, 0"
+        "2: call 3f" "loop 2b" "mov esp, 0x10008" "call 3f" "hlt" "ud2"
+        "3: mov rax, [rbx]" "test rax, rax" "jz 4f" "mov rax, [rbx + 8]" "jmp 3b" "4: ret"
+    );
+    for calls in 1..40 {
+        let mut state = kernel_state();
+        state.gprs[RCX] = calls;
+        let mut board = Board::with(code, &state);
+        board.map(DATA + PAGE, 0);
+        assert_eq!(board.run_to_halt(), 6 * calls + 9);
+        assert!(board.counter("group_failures") > 0);
+    }
+}
+
+#[test]
 fn a_loop_of_large_stores_ends_its_epochs_early() {
     let code = code!("2: mov edi, 0x20000" "mov ecx, 0x50000" "rep stosb" "jmp 2b");
     let mut board = Board::with(code, &kernel_state());
