@@ -251,6 +251,28 @@ async fn a_flood_of_connections_is_cut_off_and_forwards_still_work() {
 }
 
 #[tokio::test]
+async fn connections_that_have_ended_do_not_count_against_the_limit() {
+    let (_network, mut guest) = Network::start().await;
+    let (listener, port) = server().await;
+    tokio::spawn(async move { while listener.accept().await.is_ok() {} });
+    for _ in 0..8 {
+        let handles: Vec<_> = (0..100).map(|_| guest.connect(port)).collect();
+        for &handle in &handles {
+            let answer = guest.until(|guest| {
+                let state = guest.tcp(handle).state();
+                (![State::SynSent, State::Established].contains(&state)).then_some(state)
+            });
+            assert_eq!(answer.await, State::CloseWait);
+            guest.tcp(handle).close();
+        }
+        for handle in handles {
+            guest.until(|guest| (!guest.tcp(handle).is_open()).then_some(())).await;
+            guest.sockets.remove(handle);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_burst_is_held_in_order_even_while_the_network_restarts() {
     let (network, guest) = Network::start().await;
     let port = guest.port;

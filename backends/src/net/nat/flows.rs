@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::addresses::{Ends, GATEWAY, route};
@@ -16,6 +16,8 @@ use crate::host;
 /// The most connections that the guest may open. Further ones are refused. All the limits together
 /// stay below the usual 1024 descriptors.
 const MAX_OUTBOUND: usize = 256;
+/// The most connections in TIME-WAIT, which have no descriptor. Further ones skip that state.
+const MAX_FINISHED: usize = 64;
 /// The most UDP flows. A further one displaces the flow that has been unused longest.
 const MAX_UDP_FLOWS: usize = 128;
 /// More than the sorting task handles before tokio makes it yield, so a burst loses nothing.
@@ -29,6 +31,7 @@ pub struct Flows {
     tcp_tasks: JoinSet<Ends>,
     udp_tasks: JoinSet<()>,
     outbound_slots: Arc<Semaphore>,
+    finished_slots: Arc<Semaphore>,
     last_source_port: u16,
     to_guest: mpsc::Sender<Vec<u8>>,
     retransmit: watch::Sender<()>,
@@ -49,6 +52,7 @@ impl Flows {
             tcp_tasks: JoinSet::new(),
             udp_tasks: JoinSet::new(),
             outbound_slots: Arc::new(Semaphore::new(MAX_OUTBOUND)),
+            finished_slots: Arc::new(Semaphore::new(MAX_FINISHED)),
             last_source_port: host::random() as u16,
             to_guest,
             retransmit: watch::Sender::new(()),
@@ -83,10 +87,9 @@ impl Flows {
                 break ends;
             }
         };
-        let link = self.add_connection(ends);
+        let link = self.add_connection(ends, slot);
         self.tcp_tasks.spawn(async move {
             tcp::inbound(link, stream).await;
-            drop(slot);
             ends
         });
     }
@@ -98,10 +101,9 @@ impl Flows {
             && let Ok(slot) = self.outbound_slots.clone().try_acquire_owned()
             && let Some(route) = route(ends.remote, self.resolver)
         {
-            let link = self.add_connection(ends);
+            let link = self.add_connection(ends, slot);
             self.tcp_tasks.spawn(async move {
                 tcp::outbound(link, route, packet).await;
-                drop(slot);
                 ends
             });
         } else if let Some(reset) = stack::refuse(ends, packet) {
@@ -109,11 +111,12 @@ impl Flows {
         }
     }
 
-    fn add_connection(&mut self, ends: Ends) -> tcp::Link {
+    fn add_connection(&mut self, ends: Ends, slot: OwnedSemaphorePermit) -> tcp::Link {
         let (inbox, from_guest) = mpsc::channel(INBOX_PACKETS);
         self.tcp.insert(ends, inbox);
         let (to_guest, retransmit) = (self.to_guest.clone(), self.retransmit.subscribe());
-        tcp::Link { ends, from_guest, to_guest, retransmit }
+        let finished_slots = self.finished_slots.clone();
+        tcp::Link { ends, from_guest, to_guest, retransmit, slot, finished_slots }
     }
 
     pub fn udp(&mut self, ends: Ends, payload: Bytes) {

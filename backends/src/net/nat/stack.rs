@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::phy::{Device, DeviceCapabilities, Medium, RxToken, TxToken};
-use smoltcp::socket::tcp::{Socket, SocketBuffer};
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time as virtual_time;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 
@@ -49,7 +49,7 @@ impl Stack {
     pub fn accept(ends: Ends, syn: Bytes) -> Option<Self> {
         let mut stack = Self::new(ends, BUFFER_BYTES);
         stack.socket().listen(ends.remote).ok()?;
-        stack.receive(syn);
+        stack.take(syn);
         Some(stack)
     }
 
@@ -78,6 +78,14 @@ impl Stack {
 
     /// Takes an IP packet from the guest.
     pub fn receive(&mut self, packet: Bytes) {
+        // A reset in the handshake makes smoltcp listen again, with numbers left over on which a
+        // second handshake can make it panic.
+        if self.socket().state() != State::Listen {
+            self.take(packet);
+        }
+    }
+
+    fn take(&mut self, packet: Bytes) {
         // Only a guest that floods us and does not read gets this far ahead.
         self.wire.outgoing.truncate(2 * MAX_OUTGOING);
         self.wire.incoming = Some(packet);
@@ -104,6 +112,13 @@ impl Stack {
         self.leapt += KEEP_ALIVE;
         self.wire.outgoing.clear();
         // At once, or the next acknowledgement would count the leap as a round trip.
+        self.transmit();
+    }
+
+    /// Sends an acknowledgement that is being delayed.
+    pub fn hurry(&mut self) {
+        let delay = self.socket().ack_delay().unwrap_or_default();
+        self.leapt += delay;
         self.transmit();
     }
 
@@ -167,7 +182,6 @@ impl TxToken for Outgoing<'_> {
 mod tests {
     use std::net::SocketAddrV4;
 
-    use smoltcp::socket::tcp::State;
     use smoltcp::wire::{
         IPV4_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv4Repr, TcpControl, TcpPacket, TcpRepr,
         TcpSeqNumber,
@@ -245,6 +259,26 @@ mod tests {
     }
 
     #[test]
+    fn a_handshake_that_was_reset_is_not_begun_again() {
+        use TcpControl::{Rst, Syn};
+        // Each seed slips a few numbers, so that most of them send exactly these.
+        for seed in 0..20 {
+            let mut guest =
+                Erratic { rng: fastrand::Rng::with_seed(seed), seq: 0, ack: 0, window: 0 };
+            let mut stack = Stack::accept(ENDS, guest.segment(Syn, false)).unwrap();
+            stack.transmit();
+            guest.seq = 1;
+            stack.receive(guest.segment(Rst, false));
+            let after_reset = stack.socket().state();
+            for (control, seq) in [(Syn, i32::MIN), (Rst, 1)] {
+                guest.seq = seq;
+                stack.receive(guest.segment(control, false));
+                assert!(after_reset != State::Listen || stack.socket().state() == State::Listen);
+            }
+        }
+    }
+
+    #[test]
     fn an_erratic_guest_causes_no_panic() {
         let mut established = 0;
         for seed in 0..400 {
@@ -260,8 +294,8 @@ mod tests {
                     guest.listen_to(&mut stack);
                 }
                 let control = match (stack.socket().state(), rng.u8(..)) {
-                    (State::Closed | State::Listen, _) => break,
-                    (State::SynSent, _) | (_, 0..3) => TcpControl::Syn,
+                    (State::Closed, _) => break,
+                    (State::SynSent | State::Listen, _) | (_, 0..3) => TcpControl::Syn,
                     (_, 3) => TcpControl::Rst,
                     (_, 4..6) => TcpControl::Fin,
                     _ => TcpControl::None,

@@ -4,13 +4,14 @@
 
 use std::future::pending;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
 use rustix::net::Shutdown;
 use smoltcp::socket::tcp::{RecvError, State};
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::addresses::{Ends, Route};
 use super::stack::{self, Stack};
@@ -24,6 +25,9 @@ pub struct Link {
     pub from_guest: mpsc::Receiver<Bytes>,
     pub to_guest: mpsc::Sender<Vec<u8>>,
     pub retransmit: watch::Receiver<()>,
+    /// Its place among the open connections, which it may exchange for one of `finished_slots`.
+    pub slot: OwnedSemaphorePermit,
+    pub finished_slots: Arc<Semaphore>,
 }
 
 /// Serves a client of a forwarded port.
@@ -58,6 +62,26 @@ async fn connect(route: Route) -> io::Result<TcpStream> {
     socket.connect(route.to).await
 }
 
+/// Sits out TIME-WAIT, in case the guest has missed the last acknowledgement.
+async fn linger(link: &mut Link, stack: &mut Stack) {
+    while let Some(deadline) = stack.transmit()
+        && stack.socket().state() == State::TimeWait
+    {
+        send_outgoing(link, stack).await;
+        match tokio::time::timeout_at(deadline.into(), link.from_guest.recv()).await {
+            Ok(Some(packet)) => stack.receive(packet),
+            Ok(None) => return,
+            Err(_) => {}
+        }
+    }
+}
+
+async fn send_outgoing(link: &Link, stack: &mut Stack) {
+    for packet in stack.outgoing().drain(..) {
+        let _ = link.to_guest.send(packet).await;
+    }
+}
+
 struct Relay {
     link: Link,
     stack: Stack,
@@ -85,10 +109,16 @@ impl Relay {
             self.stack.socket().abort();
             self.stack.transmit();
         }
-        self.link.from_guest.close();
-        for packet in self.stack.outgoing().drain(..) {
-            let _ = self.link.to_guest.send(packet).await;
+        let Self { mut link, mut stack, host, .. } = self;
+        drop(host);
+        if let Ok(slot) = link.finished_slots.clone().try_acquire_owned() {
+            link.slot = slot;
+            linger(&mut link, &mut stack).await;
+        } else {
+            stack.hurry();
         }
+        link.from_guest.close();
+        send_outgoing(&link, &mut stack).await;
     }
 
     async fn relay(&mut self) -> io::Result<()> {
@@ -98,7 +128,7 @@ impl Relay {
             self.read_from_host()?;
             let mut deadline = self.stack.transmit();
             match self.stack.socket().state() {
-                State::Closed if self.host_told => return Ok(()),
+                State::Closed | State::TimeWait if self.host_told => return Ok(()),
                 State::Closed | State::Listen if self.to_host.is_empty() => {
                     return Err(io::ErrorKind::ConnectionReset.into());
                 }
