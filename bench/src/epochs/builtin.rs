@@ -28,7 +28,8 @@ struct Run {
 
 pub(super) fn measure(rig: &Rig, plan: &Plan, workloads: &[guests::Workload]) -> Result<Vec<Runs>> {
     let repetitions = rig.conditions.repetitions as usize;
-    rig.expect_steps(workloads.len() * repetitions * (plan.arrangements.len() + 1));
+    let computing = workloads.iter().filter(|workload| !workload.uses_disk()).count();
+    rig.expect_steps(repetitions * (workloads.len() * (plan.arrangements.len() + 1) + computing));
     workloads.iter().map(|&workload| measure_one(rig, plan, workload)).collect()
 }
 
@@ -37,6 +38,7 @@ fn measure_one(rig: &Rig, plan: &Plan, workload: guests::Workload) -> Result<Run
     let job = |rounds| Job { workload, rounds, seed: SEED };
     let (mut host, mut machines) = (Vec::new(), vec![Vec::new(); cells.len()]);
     let (mut host_rounds, mut sizes) = (FIRST_ROUNDS, Vec::new());
+    let mut side_by_side = Vec::new();
     for _ in 0..rig.conditions.repetitions {
         let run = || sized(&mut host_rounds, target, |rounds| on_host(rig, job(rounds)));
         host.push(rig.step(format!("{workload}, on the host"), run)?.seconds);
@@ -48,9 +50,14 @@ fn measure_one(rig: &Rig, plan: &Plan, workload: guests::Workload) -> Result<Run
             let run = || sized(&mut sizes[index], target, |n| on_machine(rig, cell, job(n)));
             machines[index].push(rig.step(format!("{workload}, {cell}"), run)?);
         }
+        let alone = cells.iter().zip(&sizes).rfind(|(cell, _)| cell.protection.is_none());
+        if let Some((&cell, &rounds)) = alone.filter(|_| !workload.uses_disk()) {
+            let run = || two_at_once(rig, cell, job(rounds));
+            side_by_side.push(rig.step(format!("{workload}, two at once"), run)?);
+        }
     }
     let rounds = sizes.into_iter().fold(host_rounds, u64::min);
-    Ok(Runs { workload: Workload::BuiltIn(workload), rounds, host, machines })
+    Ok(Runs { workload: Workload::BuiltIn(workload), rounds, host, machines, side_by_side })
 }
 
 /// Repeats a run with more rounds until it is long enough to count. It leaves in `rounds` the
@@ -108,6 +115,16 @@ fn on_machine(rig: &Rig, arrangement: Arrangement, job: Job) -> Result<Run> {
         ..Sample::of_life(&ending)
     };
     Ok(Run { sample, seconds: primary.run_seconds, working_seconds: report.nanos as f64 / 1e9 })
+}
+
+/// What a pair loses to sharing one host, with no replication at all.
+fn two_at_once(rig: &Rig, arrangement: Arrangement, job: Job) -> Result<f64> {
+    let run = || on_machine(rig, arrangement, job).map(|run| run.sample.seconds);
+    let (one, other) = std::thread::scope(|scope| {
+        let other = scope.spawn(run);
+        (run(), other.join().expect("a panic ends the process"))
+    });
+    Ok(one?.max(other?))
 }
 
 fn prepare(job: Job, disk: &Path) -> Result<()> {

@@ -61,6 +61,8 @@ struct Runs {
     host: Vec<f64>,
     /// For each of the plan's arrangements.
     machines: Vec<Vec<Sample>>,
+    /// Seconds a round for the slower of two unprotected machines that run at once, if measured.
+    side_by_side: Vec<f64>,
 }
 
 struct Plan {

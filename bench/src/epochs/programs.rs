@@ -17,7 +17,8 @@ pub(super) fn measure(rig: &Rig, plan: &Plan, programs: &[Program]) -> Result<Ve
     for &program in programs {
         let task = rig.step(program.name(), || Task::calibrate(rig, program, plan.run_time))?;
         let (workload, machines) = (Workload::Linux(program), vec![Vec::new(); cells]);
-        all.push(Runs { workload, rounds: task.rounds, host: Vec::new(), machines });
+        let (host, side_by_side) = Default::default();
+        all.push(Runs { workload, rounds: task.rounds, host, machines, side_by_side });
         tasks.push(task);
     }
     for _ in 0..repetitions {

@@ -52,6 +52,9 @@ pub struct Baseline {
     pub unprotected_seconds: f64,
     pub unprotected_spread: f64,
     pub unprotected_epoch: u64,
+    /// The slower of two unprotected machines at once, over one alone: the share of
+    /// `np_replication` that comes from running both replicas on this host.
+    pub side_by_side: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -150,6 +153,8 @@ fn baseline(runs: &Runs, unprotected: &[(u64, &[Sample])]) -> Baseline {
         unprotected_seconds: seconds * runs.rounds as f64,
         unprotected_spread: spread(times(samples)),
         unprotected_epoch,
+        side_by_side: (!runs.side_by_side.is_empty())
+            .then(|| median(runs.side_by_side.clone()) / seconds),
     }
 }
 
@@ -198,6 +203,7 @@ impl Findings {
             rounds: 1_000_000,
             host: vec![1e-6, 9e-6, 1e-6],
             machines: [[6.0, 5.4, 6.6], [3.0; 3], [2.5; 3], [2.0; 3]].map(runs).to_vec(),
+            side_by_side: vec![2.2e-6],
         };
         Self::new(&[pair(1024), pair(4096), alone(4096), alone(1 << 20)], &[runs])
     }
@@ -220,6 +226,7 @@ mod tests {
         assert!(near(row.np_predicted.unwrap(), 6.0));
         assert_eq!(row.np_paper, Some(11.67));
         assert_eq!(findings.baselines[0].unprotected_epoch, 1 << 20);
+        assert!(near(findings.baselines[0].side_by_side.unwrap(), 1.1));
     }
 
     #[test]

@@ -10,7 +10,8 @@ use crate::table::{MIB, Table, count, number, optional, percent};
 const LEGEND: &str = "\
 np is time over the same work's time directly on the host. np_replication is time over the same
 engine's time unprotected, at its best epoch length. Spread is the distance between the quartiles
-over the median. Model and Paper are values of np.";
+over the median. Model and Paper are values of np. Two at once is the np_replication of two
+independent unprotected machines, which only compete for this host.";
 
 pub fn describe(findings: &Findings, conditions: &Conditions) -> Vec<String> {
     let mut sections = vec![LEGEND.into(), ratios(findings).to_string()];
@@ -100,8 +101,16 @@ fn means(findings: &Findings) -> Option<String> {
 }
 
 fn baselines(findings: &Findings) -> Table {
-    let heading =
-        ["Workload", "Host, µs a round", "Spread", "Unprotected, µs", "Spread", "At epoch", "np"];
+    let heading = [
+        "Workload",
+        "Host, µs a round",
+        "Spread",
+        "Unprotected, µs",
+        "Spread",
+        "At epoch",
+        "np",
+        "Two at once",
+    ];
     let mut table = Table::new(1, heading);
     for base in &findings.baselines {
         let round = |seconds: f64| number(seconds * 1e6 / base.rounds as f64);
@@ -113,6 +122,7 @@ fn baselines(findings: &Findings) -> Table {
             percent(base.unprotected_spread),
             count(base.unprotected_epoch),
             ratio(base.unprotected_seconds / base.host_seconds),
+            base.side_by_side.map_or("-".into(), ratio),
         ]);
     }
     table
