@@ -67,7 +67,8 @@ fn gzip(payload: &[u8], image: &mut [u8]) -> Result<(), Box<dyn Error>> {
 }
 
 fn xz(payload: &[u8], image: &mut [u8]) -> Result<(), Box<dyn Error>> {
-    read_all(lzma_rust2::XzReader::new(payload, false), image)
+    let dictionary_kib = (MAX_UNPACKED_BYTES >> 10) as u32;
+    read_all(lzma_rust2::XzReader::new_mem_limit(payload, false, dictionary_kib), image)
 }
 
 fn zstd(mut payload: &[u8], image: &mut [u8]) -> Result<(), Box<dyn Error>> {

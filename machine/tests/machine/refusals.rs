@@ -65,6 +65,15 @@ fn a_payload_must_unpack_to_the_size_that_it_gives() {
 }
 
 #[test]
+fn an_xz_payload_cannot_ask_for_a_huge_dictionary() {
+    // A stream's header, then a block's that names a dictionary of 3 GiB; each with its CRC.
+    let stream = b"\xfd\x37\x7a\x58\x5a\x00\x00\x01\x69\x22\xde\x36";
+    let block = b"\x02\x00\x21\x01\x27\x00\x00\x00\xb0\xb0\x72\xeb";
+    let payload = [&stream[..], block, &[0; 8], &100_u32.to_le_bytes()].concat();
+    assert_refused(&spec(), &image(bzimage(&payload)), "needed memory too big");
+}
+
+#[test]
 fn an_initramfs_or_a_command_line_must_fit() {
     let good = image(elf(b"code"));
     let initramfs = |bytes| BootImage { initramfs: Some(vec![0; bytes].into()), ..good.clone() };
