@@ -170,7 +170,7 @@ impl Process {
 
     fn note_event(&mut self, Record { kind, backup_statistics }: Record) {
         let loss = match &kind {
-            EventKind::Exit { statistics, .. } => {
+            EventKind::Exit { statistics, .. } | EventKind::ReplicaExit { statistics, .. } => {
                 self.exit = Some((Statistics::clone(statistics), backup_statistics));
                 None
             }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::bounded::{at_most, maybe_at_most};
-use crate::cluster::{CopyId, MAX_MEMBERS, Member, ReplicaId};
+use crate::cluster::{CopyId, MAX_MEMBERS, Member, MirrorId, ReplicaId};
 use crate::io::{DiskOp, RequestId};
 use crate::log::{Entry, Piece};
 use crate::protocol::Message;
@@ -80,6 +80,9 @@ pub struct Offer {
     /// As bytes, since a path need not be text.
     #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
     pub disk_paths: Vec<Vec<u8>>,
+    /// One for each mirrored disk.
+    #[serde(deserialize_with = "at_most::<MAX_DISKS, _, _>")]
+    pub mirrors: Vec<MirrorId>,
     #[serde(deserialize_with = "at_most::<MAX_NICS, _, _>")]
     pub ports: Vec<Port>,
 }

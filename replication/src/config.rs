@@ -7,7 +7,7 @@ use proto::protocol::ReleaseRule;
 /// The most entries that a replica keeps track of for another. The primary throttles at half.
 pub(crate) const MAX_BACKLOG: u64 = 1 << 20;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_millis(500);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(500);
 const HEARTBEATS_PER_TIMEOUT: u32 = 5;
 
 /// Safety depends on none of these durations: they only decide how soon a failure is acted on.
@@ -29,6 +29,7 @@ pub struct Config {
     /// The primary throttles while a backup has more bytes than this left to execute.
     pub lag_bytes: u64,
     /// The primary throttles while a backup has an entry older than this left to execute.
+    /// It is part of every takeover's pause.
     pub lag_age: Duration,
     /// A joiner with more bytes than this left to execute is abandoned.
     pub join_bytes: u64,
@@ -45,7 +46,7 @@ impl Config {
             retry: Duration::from_millis(100),
             ack_delay: Duration::from_millis(5),
             lag_bytes: 32 << 20,
-            lag_age: Duration::from_millis(100),
+            lag_age: Duration::from_millis(50),
             join_bytes: 512 << 20,
         }
     }

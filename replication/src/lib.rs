@@ -37,7 +37,7 @@ mod replica;
 mod tail;
 
 pub use action::{Action, ArbiterRequest, Outcome, Role};
-pub use config::Config;
+pub use config::{Config, DEFAULT_TIMEOUT};
 pub use error::{AttachError, HandoverError, ProtocolError};
 pub use ledger::Lag;
 pub use proto::protocol::{Message, Reason, ReleaseRule, Seq};

@@ -60,7 +60,7 @@ fn a_primary_that_has_lost_its_tap_for_good_hands_over() {
     let pause = counter.pause_over(|| a.host.shell("ip link delete tap0"));
     report("Flooding switch, the client's pause when the tap is deleted", vec![pause]);
     assert_eq!(b.process.wait_event("takeover", 1)["planned"], true);
-    assert_eq!(a.process.finish()["machine_ended"], false);
+    a.process.leave();
     assert!(a.process.messages().contains("tap tap0 is lost"));
     counter.finish();
 }

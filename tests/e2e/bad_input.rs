@@ -38,6 +38,9 @@ fn a_bad_kernel_is_refused() {
     std::fs::write(scene.path("foreign"), foreign).unwrap();
     refused(&scene, "--kernel foreign", &["foreign", "x86-64"]);
     refused(&scene, "--memory 8M", &["64"]);
+    // It would boot, but no backup or snapshot could hold it.
+    std::fs::write(scene.path("padded"), [guests::KERNEL, &vec![0; 64 << 20]].concat()).unwrap();
+    refused(&scene, "--kernel padded --memory 64M", &["65 MiB", "--memory"]);
 }
 
 #[test]

@@ -135,7 +135,7 @@ fn a_switchover_goes_to_another_build_and_back() {
     for build in [&other, BINARY] {
         let backup = service.join_with(build, spare, &primary);
         pauses.push(counter.pause_over(|| drop(primary.process.ask("switchover"))));
-        assert_eq!(primary.process.finish()["machine_ended"], false);
+        primary.process.leave();
         let takeover = backup.process.wait_event("takeover", 1);
         assert_eq!((&takeover["planned"], &takeover["uncertain"]), (&true.into(), &0.into()));
         assert!(backup.process.events("diverged").is_empty());

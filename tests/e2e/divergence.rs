@@ -23,14 +23,16 @@ fn a_flipped_bit_is_reported_and_the_backup_is_rebuilt() {
     let pair =
         scene.start("pair", &format!("pair {} --allow-faults {LONG_TIMEOUT}", guest.flags()));
     for (count, (fault, named)) in (1..).zip([
-        ("register xmm7 99".into(), ""),
-        ("register rsp 40".into(), "r"),
-        (format!("memory {} 3", 48 << 20), "memory"),
+        // The digest may notice before the comparison that names the register does.
+        ("register xmm7 99".into(), ["SSE registers", "registers or outputs"]),
+        ("register rsp 40".into(), ["rsp", "registers or outputs"]),
+        (format!("memory {} 3", 48 << 20), ["memory, between"; 2]),
     ]) {
         pair.wait_event("protected", count);
         pair.wait_event("started", 1);
         pair.ask(&format!("inject {fault} --replica backup"));
-        assert!(what(&pair, count).contains(named), "{fault}: {}", what(&pair, count));
+        let what = what(&pair, count);
+        assert!(named.iter().any(|name| what.contains(name)), "{fault}: {what}");
         pair.wait_event("unprotected", count);
     }
     pair.wait_event("protected", 4);
@@ -65,15 +67,13 @@ fn a_backup_that_differs_from_what_was_released_never_takes_over() {
     let (primary, address) = scene.primary("primary", &format!("{} {LONG_TIMEOUT}", guest.flags()));
     let backup = scene.backup("backup", &address, "--allow-faults");
     primary.wait_event("protected", 1);
+    // With no arbiter the primary cannot drop it, so the record goes on naming the backup.
+    std::fs::rename(scene.path("arbiter"), scene.path("away")).unwrap();
     backup.ask("inject register rsp 40");
-    // Dying with the news unread, the primary leaves the backup in the arbiter's record.
-    primary.signal(Signal::STOP);
-    let noticed = || (!backup.events("diverged").is_empty()).then_some(());
-    if noticed().is_none() {
-        primary.signal(Signal::CONT);
-    }
-    backup.wait_for("the divergence", noticed);
+    backup.wait_event("diverged", 1);
     primary.signal(Signal::KILL);
+    primary.wait();
+    std::fs::rename(scene.path("away"), scene.path("arbiter")).unwrap();
     backup.wait_message("joining again");
     backup.signal(Signal::TERM);
     backup.wait();
@@ -111,14 +111,13 @@ fn verified_lockstep_repairs_a_backup_in_place() {
 #[test]
 fn no_output_of_a_diverged_backup_reaches_the_console_or_the_disk() {
     let scene = Scene::new();
-    let guest = BuiltIn::new(&scene, Workload::Write, 600, 1);
+    let guest = BuiltIn::new(&scene, Workload::Write, 1200, 1);
     let flags =
         format!("--disk disk.img --disk-delay 2ms --verified --allow-faults {LONG_TIMEOUT}");
     let pair = scene.start("pair", &format!("pair {} {flags}", guest.flags()));
     for (step, fault) in (1..).zip(FAULTS) {
-        pair.wait_console(&format!("write {}/", 30 * step));
-        // A fault in the code needs the guest to be in it, and a late one a running guest.
-        drop(pair.try_ask(&format!("inject {fault}")));
+        pair.wait_console(&format!("write {}/", 60 * step));
+        pair.ask(&format!("inject {fault}"));
     }
     pair.finish();
     assert!(!pair.events("repaired").is_empty());
@@ -127,22 +126,24 @@ fn no_output_of_a_diverged_backup_reaches_the_console_or_the_disk() {
 }
 
 /// The backup takes over from its own state, so the damage is of a kind that the guest can live
-/// with. The link's delay makes the kill land before the repair, in it, or after it.
+/// with. The link's delay holds a repair that has left the primary, or the request for one.
 #[test]
 fn a_kill_around_a_repair_contradicts_nothing() {
-    for seed in seeds(6) {
+    for seed in seeds(9) {
         let (scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(seed));
         let guest = BuiltIn::new(&scene, Workload::Write, 60, seed);
         let flags = "--disk disk.img --volatile-cache --verified --allow-faults --link-delay 10ms";
         let pair = scene
             .start("pair", &format!("pair {} {flags} {LONG_TIMEOUT} --no-respawn", guest.flags()));
         pair.wait_console("write 3/");
+        // The rolling comparison of memory may need longer than this guest lives to find a page.
         let fault = ["register xmm1 7", "tsc 30ms", "memory 50331648 1"][seed as usize % 3];
         pair.ask(&format!("inject {fault} --replica backup"));
-        if seed % 3 != 2 && seed >= 3 {
-            pair.wait_event("diverged", 1);
+        match (seed / 3 % 3, seed % 3) {
+            (0, _) | (_, 2) => sleep_up_to(&mut random, 25),
+            (1, _) => drop(pair.wait_event("diverged", 1)),
+            _ => drop(pair.wait_event("repaired", 1)),
         }
-        sleep_up_to(&mut random, 25);
         pair.kill_primary();
         pair.finish();
         guest.check_console(&pair.console());

@@ -2,6 +2,8 @@
 
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
+use rustix::process::Signal;
+
 use crate::harness::{LONG_TIMEOUT, Linux, Scene};
 
 /// Boots, works and powers off. The backup checks every batch, and at the end its digest.
@@ -97,4 +99,37 @@ fn stop_presses_the_power_button() {
     pair.ask("stop");
     assert_eq!(pair.finish_in_agreement()["reason"], "the guest powered off");
     Linux::check_written(&scene, "root.img", &pair.console(), 3);
+}
+
+#[test]
+fn sigterm_in_the_middle_of_writes_leaves_a_clean_disk() {
+    for command in ["run".into(), format!("pair {LONG_TIMEOUT}")] {
+        let scene = Scene::new();
+        let Some(linux) = Linux::small(&scene) else { return };
+        let flags = "--disk root.img --volatile-cache --stop-timeout 5m";
+        let machine = scene.start("vm", &format!("{command} {} {flags}", linux.shell()));
+        machine.wait_console("root@guest");
+        machine.type_keys("echo; write-files 100000\n");
+        machine.wait_console("wrote 3\n");
+        machine.signal(Signal::TERM);
+        assert_eq!(machine.finish()["reason"], "the guest powered off");
+        let console = machine.console();
+        Linux::check_written(&scene, "root.img", &console, console.matches("wrote").count() as u64);
+    }
+}
+
+#[test]
+fn a_read_only_disk_is_shared_by_machines_and_never_written() {
+    let scene = Scene::new();
+    let Some(linux) = Linux::small(&scene) else { return };
+    std::fs::write(scene.path("data"), b"constant".repeat(512)).unwrap();
+    let command = "echo x | dd of=/dev/vda conv=fsync || head -c 16 /dev/vda";
+    let guest =
+        format!("{} --cmdline 'quiet guest.root=initramfs guest.run=\"{command}\"'", linux.flags());
+    let line = format!("pair {guest} --disk data,bus=blk,readonly=on {LONG_TIMEOUT}");
+    for pair in ["one", "other"].map(|name| scene.start(name, &line)) {
+        pair.finish_in_agreement();
+        assert!(pair.console().contains("constantconstant"));
+    }
+    assert_eq!(std::fs::read(scene.path("data")).unwrap(), b"constant".repeat(512));
 }

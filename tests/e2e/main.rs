@@ -4,6 +4,7 @@ mod harness;
 
 mod back_ends;
 mod bad_input;
+mod bench;
 mod chaos;
 mod connections;
 mod divergence;

@@ -173,11 +173,11 @@ fn a_switchover_leaves_no_request_uncertain() {
         } else {
             primary.ask("switchover");
         }
-        assert_eq!(primary.finish()["machine_ended"], false);
+        primary.leave();
         let takeover = backup.wait_event("takeover", 1);
         assert_eq!((&takeover["planned"], &takeover["uncertain"]), (&true.into(), &0.into()));
 
-        assert_eq!(backup.finish()["machine_ended"], true);
+        backup.finish();
         assert_eq!(console.wait().code(), Some(0));
         assert_eq!(guest.check_console(&console.console()).retries, 0);
         guest.check_disk(&scene.path("disk.img"));

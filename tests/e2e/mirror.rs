@@ -5,7 +5,9 @@ use std::os::unix::fs::FileExt;
 use guests::Workload;
 use rustix::process::Signal;
 
-use crate::harness::{BINARY, BuiltIn, LONG_TIMEOUT, Linux, Process, Scene, text};
+use crate::harness::{
+    BINARY, BuiltIn, Host, LONG_TIMEOUT, Lan, Linux, Process, Scene, Service, Switch, text,
+};
 
 fn same(scene: &Scene, a: &str, b: &str) -> bool {
     std::fs::read(scene.path(a)).unwrap() == std::fs::read(scene.path(b)).unwrap()
@@ -117,20 +119,110 @@ fn no_write_completes_without_a_copy_until_the_arbiter_knows_it_is_stale() {
     guest.check_disk(&scene.path("disk.img"));
 }
 
+/// A replica that survives [`break_disks`].
+fn start_limitable(scene: &Scene, name: &str, line: &str) -> Process {
+    let ignoring = "-c 'trap \"\" XFSZ; exec \"$0\" \"$@\"'";
+    Process::start(scene, name, scene.command("sh", &format!("{ignoring} '{BINARY}' {line}")))
+}
+
+/// Makes all but the first few blocks of its files fail to be written.
+fn break_disks(scene: &Scene, replica: &Process) {
+    scene.tool("prlimit", &format!("--pid {} --fsize=65536", replica.pid()));
+}
+
 #[test]
 fn a_backup_whose_copy_takes_no_writes_is_dropped() {
     let scene = Scene::new();
     let guest = BuiltIn::new(&scene, Workload::Write, 200, 1);
     let flags = "--disk disk.img,mode=mirror --disk-delay 5ms --wait 3m --timeout 5s";
     let (primary, address) = scene.primary("primary", &format!("{} {flags}", guest.flags()));
-    let ignoring = "-c 'trap \"\" XFSZ; exec \"$0\" \"$@\"'";
-    let line = format!("{ignoring} '{BINARY}' backup --primary {address} --disk copy.img");
-    let backup = Process::start(&scene, "backup", scene.command("sh", &line));
+    let backup =
+        start_limitable(&scene, "backup", &format!("backup --primary {address} --disk copy.img"));
     primary.wait_event("protected", 1);
-    scene.tool("prlimit", &format!("--pid {} --fsize=65536", backup.pid()));
+    break_disks(&scene, &backup);
 
     primary.wait_message("takes no writes");
     primary.finish();
     assert_eq!(primary.events("unprotected").len(), 1);
     guest.check_disk(&scene.path("disk.img"));
+}
+
+#[test]
+fn a_primary_that_has_lost_its_copy_for_good_hands_over() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Write, 200, 1);
+    let flags = format!("--disk disk.img,mode=mirror --disk-delay 5ms --wait 3m {LONG_TIMEOUT}");
+    let line =
+        format!("primary --listen 127.0.0.1:0 {} {} {flags}", scene.arbiter(), guest.flags());
+    let primary = start_limitable(&scene, "primary", &line);
+    let backup = scene.backup("backup", &primary.address(), "--disk copy.img");
+    primary.wait_console("write 10/");
+    break_disks(&scene, &primary);
+
+    assert_eq!(backup.wait_event("takeover", 1)["planned"], true);
+    primary.leave();
+    backup.finish();
+    guest.check_report(&backup.console());
+    guest.check_disk(&scene.path("copy.img"));
+}
+
+#[test]
+fn a_backup_at_the_wrong_address_leaves_its_own_machines_copy_alone() {
+    let scene = Scene::new();
+    let guest = BuiltIn::new(&scene, Workload::Read, 1 << 50, 1);
+    let data = vec![7; scene.path("disk.img").metadata().unwrap().len() as usize];
+    std::fs::write(scene.path("db.img"), &data).unwrap();
+    scene.primary("db", "--name db --rounds 1 --wait 0 --disk db.img,mode=mirror").0.finish();
+
+    let web = start(&scene, "web", &guest, "disk.img");
+    for (flags, cause) in [
+        ("", "db.img is a copy of another disk"),
+        ("--name db --arbiter arbiter", "runs the machine `default`, not `db`"),
+    ] {
+        let backup = scene.backup("backup", &web.address(), &format!("--disk db.img {flags}"));
+        assert_eq!(backup.wait().code(), Some(2));
+        assert!(backup.messages().contains(cause));
+        assert!(std::fs::read(scene.path("db.img")).unwrap() == data);
+    }
+}
+
+#[test]
+fn after_a_power_cut_only_the_operator_restarts_the_machine_and_only_from_a_current_copy() {
+    let scene = Scene::new();
+    let Some(lan) = Lan::new(&scene, Switch::Learning, &[]) else { return };
+    let guest = BuiltIn::new(&scene, Workload::Write, 1 << 20, 1);
+    assert!(scene.run("keygen key").status.success());
+    let start = |host: &Host, name: &str, flags: &str| {
+        let place = format!("--listen {}:7700 --key key {}", host.address, scene.arbiter());
+        let disk = format!("{} --disk-delay 2ms {LONG_TIMEOUT}", Service::MIRROR);
+        host.start(name, BINARY, &format!("primary {place} {disk} {flags}"))
+    };
+    {
+        let [a, b] = ["a", "b"].map(|name| lan.host(name));
+        a.tool("mv", "disk.img local/root.img");
+        let first = start(&a, "first", &format!("{} --wait 0", guest.flags()));
+        first.wait_event("started", 1);
+        let second = start(&b, "second", "");
+        first.wait_event("protected", 1);
+        first.signal(Signal::KILL);
+        let wrote = || second.status()["statistics"]["disk_requests"].as_u64() > Some(5);
+        second.wait_for("writes", || wrote().then_some(()));
+    }
+
+    let [a, b] = ["a", "b"].map(|name| lan.host(name));
+    for (host, flags, code, cause) in [
+        (&b, "", 1, "start it with --recover"),
+        (&a, "--recover", 2, "is a stale copy: the current one was last used by process"),
+    ] {
+        let refused = start(host, "refused", flags);
+        assert_eq!(refused.wait().code(), Some(code));
+        assert!(refused.messages().contains(cause) && refused.events("started").is_empty());
+    }
+    let current = start(&b, "current", &format!("--recover --wait 0 --rounds {}", 1_u64 << 50));
+    current.wait_event("started", 1);
+    let mended = start(&a, "mended", "");
+    assert_ne!(current.wait_event("protected", 1)["mirror_bytes"], 0);
+    current.ask("stop");
+    mended.finish();
+    assert!(same(&scene, "a/root.img", "b/root.img"));
 }

@@ -1,5 +1,8 @@
 //! Checkpoint and hybrid modes lose as little as lockstep does.
 
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::mpsc;
+
 use fastrand::Rng;
 use guests::Workload;
 
@@ -59,4 +62,46 @@ fn a_second_backup_follows_the_winner_in_every_mode() {
         guest.check_console(&pair.console());
         guest.check_disk(&scene.path("disk.img"));
     }
+}
+
+/// Passes on one connection. Returns its address, and the way to cut the caller's half alone.
+fn relay(to: String) -> (SocketAddr, mpsc::Receiver<TcpStream>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, (accepted, callers)) = (listener.local_addr().unwrap(), mpsc::channel());
+    std::thread::spawn(move || {
+        let (caller, callee) = (listener.accept().unwrap().0, TcpStream::connect(to).unwrap());
+        accepted.send(caller.try_clone().unwrap()).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &caller, &mut &callee));
+            drop(std::io::copy(&mut &callee, &mut &caller));
+            drop(std::io::copy(&mut &callee, &mut std::io::sink()));
+        });
+    });
+    (address, callers)
+}
+
+/// The older backup never suspects the first primary, so it replays nothing before it follows.
+#[test]
+fn a_hybrid_backup_stays_whole_under_a_successor_that_joined_between_checkpoints() {
+    let scene = Scene::new();
+    let Some(linux) = Linux::small(&scene) else { return };
+    let flags = format!("--mode hybrid --memory 128M --disk root.img,mode=mirror {LONG_TIMEOUT}");
+    let (first, address) = scene.primary("first", &format!("{} {flags}", linux.shell()));
+    let older = scene.backup("older", &address, "--disk older.img");
+    first.wait_event("protected", 1);
+    first.wait_console("root@guest");
+    first
+        .type_keys("echo; i=0; while [ ! -e /tmp/stop ]; do i=$((i+1)); seq 99 >/tmp/$i; done &\n");
+
+    let (through, callers) = relay(address);
+    let newer = scene.backup("newer", &through.to_string(), "--disk newer.img");
+    first.wait_event("protected", 2);
+    callers.recv().unwrap().shutdown(Shutdown::Both).unwrap();
+    newer.wait_event("protected", 1);
+    newer.type_keys("sleep 1; touch /tmp/stop; wait; echo; cat /tmp/[0-9]* | sort -u | wc -l\n");
+    newer.wait_console("\n99\n");
+    newer.ask("switchover");
+    older.type_keys("echo; cat /tmp/[0-9]* | sort -u | wc -l; poweroff\n");
+    older.finish();
+    assert!(older.console().contains("\n99\n") && older.events("diverged").is_empty());
 }

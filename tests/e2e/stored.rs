@@ -23,7 +23,6 @@ fn linux_replays_to_its_digest_with_a_breakpoint_at_its_very_end() {
     if Command::new("gdb").arg("--version").output().is_err() {
         return skip("its second half needs gdb");
     }
-    // The kernel's random offset is the recorded one.
     let address =
         console.lines().find_map(|line| line.strip_suffix(" T kernel_power_off")).unwrap();
     let mut replay = scene.command(BINARY, "replay rec --gdb socket");

@@ -64,6 +64,15 @@ fn check_boot_messages(console: &str, log: &str) {
     assert_eq!(shown, log.lines().take(shown.len()).collect::<Vec<_>>());
 }
 
+/// The marker is computed, so that the terminal's echo of the command does not pass for it.
+fn disk_errors(pair: &Process, name: &str) -> u64 {
+    let count = "$(($(cat /sys/block/sda/device/ioerr_cnt)))";
+    pair.type_keys(&format!("echo errors {count} {name}-$((1 + 2))\n"));
+    let marker = format!(" {name}-3\n");
+    pair.wait_console(&marker);
+    pair.console().split_once(&marker).unwrap().0.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
 fn linux_survives(protocol: &str, seed: u64) {
     let (scene, mut random) = (Scene::new(), Rng::with_seed(seed));
     let Some(linux) = Linux::small(&scene) else { return };
@@ -77,8 +86,8 @@ fn linux_survives(protocol: &str, seed: u64) {
     sleep_up_to(&mut random, spread);
     let mut raised = uncertain(&pair.kill_primary());
     pair.wait_console("root@guest");
-    pair.type_keys("dmesg -n 4; stty -echo; dmesg >/boot.log; echo errors $(($(cat /sys/block/sda/device/ioerr_cnt))) at first\n");
-    pair.wait_console(" at first\n");
+    pair.type_keys("dmesg -n 4; stty -echo; dmesg >/boot.log; ");
+    let errors_before = disk_errors(&pair, "first");
     let before = raised;
 
     // Idle; in writes alone; in flushes alone; and in a file system's mix of both.
@@ -99,18 +108,13 @@ fn linux_survives(protocol: &str, seed: u64) {
     raised += uncertain(&pair.kill_primary());
     pair.wait_console(&format!("checked {FILES}"));
 
-    pair.type_keys("echo errors $(($(cat /sys/block/sda/device/ioerr_cnt))) at last; poweroff\n");
+    // Linux counts each completion that is not a success. It passed none on, so it retried each.
+    assert_eq!(disk_errors(&pair, "last") - errors_before, raised - before, "seed {seed}");
+    pair.type_keys("poweroff\n");
     pair.finish_in_agreement();
     let console = pair.console();
     Linux::check_written(&scene, "root.img", &console, FILES);
     check_boot_messages(&console, &scene.tool("debugfs", "-R 'cat /boot.log' root.img"));
-
-    // Linux counts each completion that is not a success. It passed none on, so it retried each.
-    let errors = |when: &str| -> u64 {
-        let before = console.rsplit_once(&format!(" at {when}\n")).unwrap().0;
-        before.rsplit(' ').next().unwrap().parse().unwrap()
-    };
-    assert_eq!(errors("last") - errors("first"), raised - before, "seed {seed}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::time::Duration;
 
 use backends::arbiter::Arbiter;
+use backends::disk::Sidecar;
 use backends::fence::is_gone;
 use proto::cluster::{Member, Record};
 use proto::settings::DiskMode;
@@ -126,18 +127,26 @@ pub(crate) fn check_copies(record: &Record, storage: &Storage) -> Result<(), Err
              with mode=mirror, or start a new machine with another --name"
         )));
     }
-    for (position, ((_, disk), copy)) in storage.mirrors().zip(storage.copies()?).enumerate() {
+    for (position, (_, disk)) in storage.mirrors().enumerate() {
+        let copy = Sidecar::read(disk.path()).map_err(Error::input)?.and_then(|found| found.copy);
         let holders = || members(record).filter(|member| member.copies.get(position).is_some());
-        if holders().next().is_none() || holders().any(|member| member.copies[position] == copy) {
+        if holders().next().is_none() || holders().any(|m| Some(m.copies[position]) == copy) {
             continue;
         }
-        let current: Vec<_> = holders().map(describe).collect();
-        return Err(Error::input(format!(
-            "{} is a stale copy: the current one was last used by {}; start the primary there, \
-             and this host as its backup",
-            disk.path().display(),
-            current.join(" and by ")
-        )));
+        let current = holders().map(describe).collect::<Vec<_>>().join(" and by ");
+        let path = disk.path().display();
+        return Err(Error::Input(match copy {
+            Some(_) => format!(
+                "{path} is a stale copy: the current one was last used by {current}; start the \
+                 primary there, and this host as its backup"
+            ),
+            // It may hold what no copy has, so nobody is told to overwrite it.
+            None => format!(
+                "{path} is new, or was replaced or moved, and may be stale: the current copy was \
+                 last used by {current}; start the primary there, or give another --name to start \
+                 a new machine from this file"
+            ),
+        }));
     }
     Ok(())
 }

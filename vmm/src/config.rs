@@ -8,7 +8,7 @@ use proto::spec::DiskBus;
 
 pub const DEFAULT_MEMORY_BYTES: u64 = 512 << 20;
 pub const BUILT_IN_MEMORY_BYTES: u64 = 64 << 20;
-pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(500);
+pub const DEFAULT_TIMEOUT: Duration = replication::DEFAULT_TIMEOUT;
 pub const DEFAULT_NAME: &str = "default";
 
 #[derive(Clone, Debug)]

@@ -37,7 +37,11 @@ impl EnginePlan {
     }
 
     /// Also returns why, if the user left the choice to us.
-    pub(crate) fn choose(launch: &Launch, built_in: bool) -> Result<(Self, Option<String>), Error> {
+    pub(crate) fn choose(
+        launch: &Launch,
+        built_in: bool,
+        records: bool,
+    ) -> Result<(Self, Option<String>), Error> {
         let kind = match (launch.counter, launch.mode) {
             (CounterChoice::Step, _) => EngineKind::KvmStep,
             (CounterChoice::Auto, Mode::Checkpoint) => EngineKind::KvmFree,
@@ -50,7 +54,7 @@ impl EnginePlan {
             }
             EngineChoice::Translator => Ok((Self::Translator, None)),
             EngineChoice::Auto if !counter_named => {
-                let (plan, why) = Self::choose_freely(kind, launch.mode, built_in);
+                let (plan, why) = Self::choose_freely(kind, launch.mode, built_in, records);
                 let why = format!("using {}: {why}", plan.name());
                 Ok((plan, Some(why)))
             }
@@ -61,9 +65,16 @@ impl EnginePlan {
         }
     }
 
-    fn choose_freely(kind: EngineKind, mode: Mode, built_in: bool) -> (Self, String) {
+    fn choose_freely(
+        kind: EngineKind,
+        mode: Mode,
+        built_in: bool,
+        records: bool,
+    ) -> (Self, String) {
         let why_not = if mode == Mode::Hybrid {
             "hybrid mode needs its exact replay".into()
+        } else if records {
+            "a recording needs its exact replay".into()
         } else if !kvm::is_hardware() {
             "this host has no hardware KVM".into()
         } else if mode == Mode::Lockstep && !built_in {

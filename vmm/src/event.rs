@@ -65,6 +65,8 @@ pub enum EventKind {
         /// It was a switchover.
         planned: bool,
         primary_pid: u32,
+        /// Of the arbiter's record. It orders takeovers, whose events may come out of order.
+        generation: u64,
     },
     /// This backup's digests differ from the primary's.
     Diverged {
@@ -92,10 +94,14 @@ pub enum EventKind {
     Notice {
         message: String,
     },
-    /// This replica ended. If `machine_ended`, so did the machine; otherwise another carries it on.
+    /// The machine ended.
     Exit {
         reason: String,
-        machine_ended: bool,
+        statistics: Box<Statistics>,
+    },
+    /// This replica ended, and another may carry the machine on.
+    ReplicaExit {
+        reason: String,
         statistics: Box<Statistics>,
     },
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use backends::fence::is_local;
-use proto::cluster::{Member, Record};
+use proto::cluster::{CopyId, Member, Record};
 use proto::settings::DiskMode;
 use proto::spec::MACHINE_MODEL;
 use proto::wire::{
@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use transport::{Reader, Writer};
 
 use crate::claim::{self, Court};
-use crate::config::{DiskConfig, NetConfig, NetPort};
+use crate::config::{DEFAULT_NAME, DiskConfig, NetConfig, NetPort, Role};
 use crate::engine::EnginePlan;
 use crate::node::{Nets, Parts, Upstream};
 use crate::site::Place;
@@ -32,6 +32,8 @@ pub(crate) const COPY_TIMEOUT: Duration = Duration::from_secs(30);
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
 const MIN_TIMEOUT: Duration = Duration::from_millis(1);
 const REDIAL: Duration = Duration::from_millis(50);
+/// Every attempt costs the primary, so the wait grows while copies keep breaking off.
+const MAX_REDIAL: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 32;
 const MAX_WRITES_IN_FLIGHT: usize = 64;
 
@@ -70,6 +72,7 @@ pub(crate) async fn join(
 ) -> Result<(Parts, Upstream), JoinError> {
     let mut deadline = Instant::now() + patience;
     let mut cause = "no replica has an address".to_string();
+    let mut retry = Duration::ZERO;
     loop {
         for address in addresses.clone() {
             let me = place.member()?;
@@ -78,6 +81,8 @@ pub(crate) async fn join(
                     let joined = accept(place, *offer, me, reader, writer, &mut addresses).await;
                     if let Err(JoinError::Unreachable(why)) = &joined {
                         place.events.notice(format!("the join broke off: {why}"));
+                        sleep(retry).await;
+                        retry = (2 * retry).clamp(REDIAL, MAX_REDIAL);
                         deadline = Instant::now() + patience;
                     }
                     joined
@@ -129,6 +134,7 @@ struct Ready {
     court: Court,
     record: Record,
     storage: Storage,
+    copies: Vec<CopyId>,
     nets: Nets,
 }
 
@@ -140,8 +146,7 @@ async fn accept(
     mut writer: Writer,
     addresses: &mut Vec<String>,
 ) -> Result<(Parts, Upstream), JoinError> {
-    let Ready { assembler, plan, court, record, storage, nets } = match prepare(place, &offer).await
-    {
+    let ready = match prepare(place, &offer).await {
         Ok(ready) => ready,
         Err(JoinError::Refused(error)) => {
             // The primary's operator should see the cause too, if the link still carries it.
@@ -150,13 +155,21 @@ async fn accept(
         }
         Err(error) => return Err(error),
     };
+    let Ready { assembler, plan, court, record, storage, copies, nets } = ready;
     learn(addresses, claim::addresses(&record), place);
-    me.copies = storage.copies()?;
+    me.copies = copies;
     writer.send(&Verdict::Accept { copies: me.copies.clone() }).await?;
 
-    let (blueprint, received) =
-        receive(place, assembler, &storage, &mut reader, &mut writer).await?;
-    let recording = place.config.record.clone().filter(|path| !path.exists());
+    let (blueprint, received) = tokio::select! {
+        received = receive(place, assembler, &storage, &mut reader, &mut writer) => received?,
+        error = storage.failure() => {
+            return Err(Error::failure(format!("cannot join: {error}")).into());
+        }
+    };
+    let mut recording = place.config.record.clone();
+    if let Some(path) = recording.take_if(|path| path.exists()) {
+        place.events.notice(format!("{} exists, so nothing more is recorded", path.display()));
+    }
     // Each replica paces its heartbeats by its own timeout, so all must have the same.
     let timeout = Duration::from_micros(offer.timeout_micros).max(MIN_TIMEOUT);
     if place.config.timeout.is_some_and(|ours| ours != timeout) {
@@ -172,6 +185,15 @@ async fn accept(
 
 async fn prepare(place: &Place, offer: &Offer) -> Result<Ready, JoinError> {
     let (config, description) = (&place.config, &offer.description);
+    // With no arbiter given, a primary adds its address to the name.
+    let is_named = config.name != DEFAULT_NAME || matches!(config.role, Role::Primary { .. });
+    if is_named && config.arbiter.is_some() && config.name != offer.name {
+        let (ours, theirs) = (&config.name, offer.name.escape_debug().to_string());
+        return Err(Error::input(format!(
+            "that primary runs the machine `{theirs:.64}`, not `{ours}`; check its address"
+        ))
+        .into());
+    }
     let assembler = Assembler::new(description.clone()).map_err(Error::Input)?;
     let theirs = description.clone();
     let plan =
@@ -199,9 +221,10 @@ async fn prepare(place: &Place, offer: &Offer) -> Result<Ready, JoinError> {
     };
 
     let remote = claim::members(&record).any(|member| !is_local(&member.process));
-    let storage = open_disks(config, offer, remote)?;
+    let mut storage = open_disks(config, offer, remote)?;
     let nets = Nets::open(&net_configs(config, offer)?, &description.spec.nics, !remote)?;
-    Ok(Ready { assembler, plan, court, record, storage, nets })
+    let copies = storage.claim_copies(offer.mirrors.clone())?;
+    Ok(Ready { assembler, plan, court, record, storage, copies, nets })
 }
 
 /// `remote` says that some member of the machine is on another host.
@@ -319,6 +342,8 @@ async fn receive(
                     write.await;
                 }
                 let hashes = disk.hash_blocks(first_block, blocks.min(HASHED_BLOCKS_A_FRAME)).await;
+                // A block that cannot be read differs, and writing it may mend it.
+                let hashes = hashes.into_iter().map(Result::unwrap_or_default).collect();
                 writer.send(&Frame::Mirror(Mirror::Hashes(hashes))).await?;
             }
             _ => return Err(out_of_turn().into()),

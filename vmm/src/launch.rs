@@ -4,12 +4,13 @@ use std::io::Read;
 use std::path::Path;
 
 use bytes::Bytes;
-use proto::settings::{EngineKind, Mode};
+use proto::settings::{DiskMode, EngineKind, Mode};
 use proto::spec::{BootImage, MAX_MEMORY_BYTES, MAX_NICS, MachineSpec, NicSpec};
 use proto::wire::Description;
 
 use crate::config::{
-    BUILT_IN_MEMORY_BYTES, Config, DEFAULT_MEMORY_BYTES, Launch, NetConfig, Role, Source,
+    BUILT_IN_MEMORY_BYTES, Config, DEFAULT_MEMORY_BYTES, DiskConfig, Launch, NetConfig, Role,
+    Source,
 };
 use crate::engine::EnginePlan;
 use crate::storage::{Storage, Use};
@@ -44,6 +45,13 @@ pub(crate) fn prepare(config: &Config, launch: &Launch) -> Result<Prepared, Erro
     let alone = matches!(config.role, Role::Alone(_));
     let user = if alone { Use::Alone } else { Use::Primary };
     let storage = Storage::open(&config.disks, id, user, config.simulation)?;
+    let is_copy = |disk: &&DiskConfig| disk.mode == DiskMode::Mirror && disk.is_mirror_copy();
+    if alone && let Some(disk) = config.disks.iter().find(is_copy) {
+        return Err(Error::input(format!(
+            "`run` has no arbiter to say whether the copy {} is current; use `pair`",
+            disk.path.display()
+        )));
+    }
     if config.nets.len() > MAX_NICS {
         return Err(Error::input(format!("a machine has at most {MAX_NICS} networks; give fewer")));
     }
@@ -75,13 +83,14 @@ pub(crate) fn prepare(config: &Config, launch: &Launch) -> Result<Prepared, Erro
         }
     };
 
-    let (plan, choice) = EnginePlan::choose(launch, built_in)?;
+    let (plan, choice) = EnginePlan::choose(launch, built_in, config.record.is_some())?;
     let processor = plan.processor();
     spec.epoch_length = launch.epoch_length.unwrap_or_else(|| plan.default_epoch_length());
     if restored.is_none() {
         spec.tsc_khz = plan.tsc_khz();
     }
     machine::check_spec(&spec).map_err(Error::input)?;
+    check_image_size(&image, spec.memory_bytes)?;
     check_recording(config, launch.mode, processor.engine)?;
     if launch.verified && launch.mode != Mode::Lockstep {
         return Err(Error::input(
@@ -123,16 +132,34 @@ pub(crate) fn check_recording(
     mode: Mode,
     engine: EngineKind,
 ) -> Result<(), Error> {
-    let Some(path) = &config.record else { return Ok(()) };
-    if mode == Mode::Checkpoint || !matches!(engine, EngineKind::Translator | EngineKind::KvmStep) {
+    let is_exact = matches!(engine, EngineKind::Translator | EngineKind::KvmStep);
+    if config.record.is_some() && (mode == Mode::Checkpoint || !is_exact) {
         return Err(Error::input(
             "--record needs a log that replays exactly; use --engine translator, and lockstep or \
              hybrid mode",
         ));
     }
-    if path.symlink_metadata().is_ok() {
+    check_new_recording(config)
+}
+
+pub(crate) fn check_new_recording(config: &Config) -> Result<(), Error> {
+    if let Some(path) = config.record.as_ref().filter(|path| path.symlink_metadata().is_ok()) {
         let path = path.display();
         return Err(Error::input(format!("{path} exists; remove it, or record to another file")));
+    }
+    Ok(())
+}
+
+/// The files travel with the machine, and a joiner or a snapshot takes no more than its memory.
+fn check_image_size(image: &BootImage, memory_bytes: u64) -> Result<(), Error> {
+    let bytes = image.kernel.len() + image.initramfs.as_ref().map_or(0, Bytes::len);
+    if bytes as u64 > memory_bytes {
+        return Err(Error::input(format!(
+            "the kernel and initramfs files have {} MiB, and the guest's memory {} MiB; give more \
+             --memory, or strip the kernel",
+            bytes.div_ceil(1 << 20),
+            memory_bytes >> 20
+        )));
     }
     Ok(())
 }

@@ -40,6 +40,7 @@ pub async fn run(config: Config, controls: Controls) -> Result<Outcome, Error> {
         }
         Role::Primary { launch, start } => primary(&mut site, &launch, &start).await,
         Role::Backup { primary } => {
+            launch::check_new_recording(&site.place.config)?;
             site.place.announce();
             follow(&mut site, primary, BACKUP_PATIENCE).await.map_err(|error| match error {
                 JoinError::Unreachable(why) => Error::failure(format!("found no primary: {why}")),
@@ -93,7 +94,7 @@ async fn lead(
     arbitration: Option<(Court, Option<Record>)>,
     start: &Start,
 ) -> Result<Outcome, Error> {
-    let Prepared { blueprint, plan, storage, choice, source } = prepared;
+    let Prepared { blueprint, plan, mut storage, choice, source } = prepared;
     let place = &site.place;
     let (description, image, ram) =
         (blueprint.description.clone(), blueprint.image.clone(), blueprint.ram.clone());
@@ -107,7 +108,7 @@ async fn lead(
     storage.become_writer().await?;
     let (court, record) = match arbitration {
         Some((court, old)) => {
-            me.copies = storage.copies()?;
+            me.copies = storage.claim_copies(storage.name_mirrors()?)?;
             let record = court.claim(old.as_ref(), me.clone()).await?;
             (Some(court), record)
         }
@@ -117,7 +118,10 @@ async fn lead(
         }
     };
     place.announce();
-    choice.into_iter().for_each(|choice| place.events.notice(choice));
+    choice
+        .into_iter()
+        .chain(storage.unmirrored_copies())
+        .for_each(|line| place.events.notice(line));
     let timeout = place.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let parts = Parts { description, image, ram, me, court, timeout, storage, nets, vcpu };
     match Node::primary(site, parts, record, start).run().await? {

@@ -5,11 +5,12 @@ use std::io::ErrorKind;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
-use backends::disk::{Disk, Durability, Options, Sidecar};
-use proto::cluster::CopyId;
+use backends::disk::{Disk, Durability, Health, Options, Sidecar};
+use proto::cluster::{CopyId, MirrorId};
 use proto::io::DiskOp;
 use proto::settings::DiskMode;
 use proto::spec::{DiskSpec, MAX_DISKS};
+use tokio::task::JoinSet;
 
 use crate::config::{DiskConfig, Simulation};
 use crate::{Error, host};
@@ -30,6 +31,8 @@ pub(crate) enum Use {
 pub(crate) struct Storage {
     pub configs: Vec<DiskConfig>,
     pub disks: Vec<Disk>,
+    /// One for each mirrored disk, once the copies have been claimed.
+    pub mirror_ids: Vec<MirrorId>,
 }
 
 impl Storage {
@@ -66,7 +69,7 @@ impl Storage {
             };
             disks.push(Disk::open(&config.path, options).map_err(Error::input)?);
         }
-        Ok(Self { configs: configs.to_vec(), disks })
+        Ok(Self { configs: configs.to_vec(), disks, mirror_ids: Vec::new() })
     }
 
     /// Makes an empty copy of a mirrored disk, unless the file is there.
@@ -106,10 +109,50 @@ impl Storage {
         self.mirror(index).filter(allowed).ok_or_else(refusal)
     }
 
-    /// The names of this host's copies, in the order of the disks.
-    pub(crate) fn copies(&self) -> Result<Vec<CopyId>, Error> {
-        let copy = |(_, disk): (u8, &Disk)| Sidecar::load_or_create(disk.path()).map(|s| s.id);
-        self.mirrors().map(copy).collect::<Result<_, _>>().map_err(Error::input)
+    /// For a new primary: the name of each mirrored disk, made up if it has none.
+    pub(crate) fn name_mirrors(&self) -> Result<Vec<MirrorId>, Error> {
+        let name = |(_, disk): (u8, &Disk)| match Sidecar::read(disk.path()) {
+            Ok(Some(sidecar)) => Ok(sidecar.mirror),
+            Ok(None) => host::random_u64().map(MirrorId),
+            Err(error) => Err(Error::input(error)),
+        };
+        self.mirrors().map(name).collect()
+    }
+
+    /// Makes this host's files copies of these disks, and returns the copies' names.
+    pub(crate) fn claim_copies(&mut self, ids: Vec<MirrorId>) -> Result<Vec<CopyId>, Error> {
+        if ids.len() != self.mirrors().count() {
+            return Err(Error::failure("the primary does not name each of its mirrored disks"));
+        }
+        self.mirror_ids = ids;
+        let claim = |((_, disk), &id): ((u8, &Disk), _)| Sidecar::claim(disk.path(), id);
+        let copies = self.mirrors().zip(&self.mirror_ids).map(claim);
+        copies.collect::<Result<_, _>>().map_err(Error::input)
+    }
+
+    /// A warning for each copy of a mirrored disk that is about to be written as a plain one.
+    pub(crate) fn unmirrored_copies(&self) -> impl Iterator<Item = String> {
+        self.configs.iter().filter(|disk| disk.needs_fence() && disk.is_mirror_copy()).map(|disk| {
+            format!(
+                "{} is one copy of a mirrored disk: it may be stale, and the next start with \
+                 mode=mirror may overwrite it",
+                disk.path.display()
+            )
+        })
+    }
+
+    /// Resolves to the error of a disk, once one fails.
+    pub(crate) async fn failure(&self) -> String {
+        let mut watchers = JoinSet::new();
+        for mut health in self.disks.iter().map(Disk::health) {
+            watchers.spawn(async move {
+                health.wait_for(|health| *health != Health::Ok).await.map(|health| health.clone())
+            });
+        }
+        match watchers.join_next().await {
+            Some(Ok(Ok(Health::Failing { error, .. }))) => error,
+            _ => std::future::pending().await,
+        }
     }
 
     /// Whether a former primary could still damage a disk, unless it is fenced.
@@ -141,5 +184,10 @@ impl Storage {
 impl DiskConfig {
     pub(crate) fn needs_fence(&self) -> bool {
         self.mode == DiskMode::Shared && !self.readonly
+    }
+
+    /// Whether some machine has used this very file as a copy of a mirrored disk.
+    pub(crate) fn is_mirror_copy(&self) -> bool {
+        matches!(Sidecar::read(&self.path), Ok(Some(Sidecar { copy: Some(_), .. })))
     }
 }

@@ -111,6 +111,7 @@ fn messages_decode_in_proportion() {
         arbiter: String::new(),
         timeout_micros: 1,
         disk_paths: Vec::new(),
+        mirrors: Vec::new(),
         ports: Vec::new(),
     })));
     probe(Verdict::Accept { copies: Vec::new() });

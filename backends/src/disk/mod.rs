@@ -14,10 +14,13 @@ mod shared;
 mod sidecar;
 mod store;
 
+use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use proto::io::{DiskOp, DiskResult, MAX_DISK_TRANSFER};
 use proto::spec::SECTOR_BYTES;
 use tokio::sync::{oneshot, watch};
@@ -25,7 +28,7 @@ use tokio::sync::{oneshot, watch};
 pub use self::error::{Error, Problem};
 use self::locks::Locks;
 use self::pool::{Pool, Work};
-pub use self::sidecar::{Origin, Sidecar};
+pub use self::sidecar::Sidecar;
 pub use crate::Health;
 
 /// The unit in which mirrors are compared. A disk's last block may be shorter.
@@ -171,21 +174,30 @@ impl Disk {
     }
 
     /// The XXH3-128 of each of `count` blocks from `first`, or of as many as the disk has.
-    /// It is ordered like a read of them all.
+    /// It is ordered like a read of them all, but is not retried.
     pub fn hash_blocks(
         &self,
         first: u64,
         count: u64,
-    ) -> impl Future<Output = Vec<u128>> + Send + use<> {
-        let offset = |block: u64| block.saturating_mul(BLOCK_BYTES).min(self.0.bytes);
+    ) -> impl Future<Output = Vec<io::Result<u128>>> + Send + use<> {
         let (answer, answered) = oneshot::channel();
-        self.0.pool.submit(Work::Hash(offset(first)..offset(first.saturating_add(count)), answer));
-        let disk = self.clone();
-        async move {
-            let hashes =
-                answered.await.expect("nothing is abandoned while a clone of the disk lives");
-            drop(disk);
-            hashes
-        }
+        self.0.pool.submit(Work::Hash(self.span(first, count), answer));
+        self.clone().outlast(answered)
+    }
+
+    /// One block's bytes. It is ordered like a read, but is not retried.
+    pub fn read_block(&self, block: u64) -> impl Future<Output = io::Result<Bytes>> + Send + use<> {
+        let (answer, answered) = oneshot::channel();
+        self.0.pool.submit(Work::Peek(self.span(block, 1), answer));
+        self.clone().outlast(answered)
+    }
+
+    fn span(&self, first: u64, count: u64) -> Range<u64> {
+        let offset = |block: u64| block.saturating_mul(BLOCK_BYTES).min(self.0.bytes);
+        offset(first)..offset(first.saturating_add(count))
+    }
+
+    async fn outlast<T>(self, answered: oneshot::Receiver<T>) -> T {
+        answered.await.expect("nothing is abandoned while a clone of the disk lives")
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use proto::io::{DiskOp, DiskResult};
 use tokio::sync::{oneshot, watch};
 use xxhash_rust::xxh3::xxh3_128;
@@ -27,8 +28,10 @@ static HOLE_HASH: LazyLock<u128> = LazyLock::new(|| xxh3_128(&vec![0; BLOCK_BYTE
 
 pub enum Work {
     Request(DiskOp, oneshot::Sender<DiskResult>),
+    /// The others are for a join, and are tried once: the guest's writes wait behind them.
+    Peek(Range<u64>, oneshot::Sender<io::Result<Bytes>>),
     /// A range of bytes that starts on a block.
-    Hash(Range<u64>, oneshot::Sender<Vec<u128>>),
+    Hash(Range<u64>, oneshot::Sender<Vec<io::Result<u128>>>),
 }
 
 impl Work {
@@ -41,7 +44,7 @@ impl Work {
                 Access::Write(pages_around(*offset, data.len()))
             }
             Self::Request(DiskOp::Flush, _) => Access::Flush,
-            Self::Hash(range, _) => Access::Read(range.clone()),
+            Self::Peek(range, _) | Self::Hash(range, _) => Access::Read(range.clone()),
         }
     }
 }
@@ -138,11 +141,16 @@ impl Common {
                     self.finish(ticket);
                     let _ = answer.send(result);
                 }
+                Work::Peek(range, answer) => {
+                    let data = self.store.read(range.start, (range.end - range.start) as usize);
+                    self.finish(ticket);
+                    let _ = answer.send(data);
+                }
                 Work::Hash(range, answer) => {
                     let starts = range.clone().step_by(BLOCK_BYTES as usize);
                     let hashes = starts.map_while(|start| {
                         let block = start..range.end.min(start + BLOCK_BYTES);
-                        (!answer.is_closed()).then(|| self.persist(|| self.hash(block.clone())))?
+                        (!answer.is_closed()).then(|| self.hash(block))
                     });
                     let hashes = hashes.collect();
                     self.finish(ticket);

@@ -40,11 +40,6 @@ impl Shared {
         let buffered = reopen(0)?;
         // Reading ahead would cache pages that no request then drops.
         fadvise(&buffered, 0, None, Advice::Random)?;
-        if !options.readonly {
-            // Whatever made the image may have left it in this host's cache.
-            file.sync_data()?;
-        }
-        fadvise(file, 0, None, Advice::DontNeed)?;
         Ok(Self { direct, buffered: HostFile::new(buffered, options.volatile_cache)? })
     }
 

@@ -1,9 +1,8 @@
-//! The file beside a mirrored disk that says which copy it is.
+//! The file beside a mirrored disk that says which copy it is, and of which disk.
 //!
 //! The arbiter lists current copies by id, so an id must not travel with `cp` or `rsync`, nor pass
 //! to another file that takes the disk's name. The sidecar therefore also describes the very file
-//! that it was made for, and any other file gets a new id. Overwriting a disk in place keeps its
-//! inode and is not noticed: remove the sidecar after doing that.
+//! that it was made for. Overwriting a disk in place keeps its inode and is not noticed.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
@@ -11,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use proto::cluster::CopyId;
+use proto::cluster::{CopyId, MirrorId};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -24,25 +23,16 @@ const MAX_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sidecar {
-    pub id: CopyId,
-    pub origin: Origin,
-    pub path: PathBuf,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// The disk had this id already.
-    Known,
-    /// It had no sidecar.
-    New,
-    /// Its sidecar was made for another file, so it was given a new id.
-    Replaced,
+    /// `None` if the sidecar was made for another file.
+    pub copy: Option<CopyId>,
+    pub mirror: MirrorId,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
     version: u32,
     copy: CopyId,
+    mirror: MirrorId,
     file: Fingerprint,
 }
 
@@ -57,28 +47,30 @@ struct Fingerprint {
 }
 
 impl Sidecar {
-    /// Call it with the disk open, whose lock keeps other machines from doing the same.
-    pub fn load_or_create(disk: impl AsRef<Path>) -> Result<Self, Error> {
-        let disk = disk.as_ref();
-        load_or_create(disk).map_err(|problem| Error { path: disk.into(), problem })
+    pub fn read(disk: &Path) -> Result<Option<Self>, Error> {
+        read(disk).map_err(|problem| Error { path: disk.into(), problem })
+    }
+
+    /// Names `disk` as a copy of `mirror`, unless it is a copy of another. One that has an id keeps
+    /// it. Call this with the disk open, whose lock keeps other machines from doing the same.
+    pub fn claim(disk: &Path, mirror: MirrorId) -> Result<CopyId, Error> {
+        claim(disk, mirror).map_err(|problem| Error { path: disk.into(), problem })
     }
 }
 
-fn load_or_create(disk: &Path) -> Result<Sidecar, Problem> {
-    let file = fingerprint(disk)?;
+fn read(disk: &Path) -> Result<Option<Sidecar>, Problem> {
+    let Some(Stored { copy, mirror, file, .. }) = load(&locate(disk)?)? else { return Ok(None) };
+    Ok(Some(Sidecar { copy: (file == fingerprint(disk)?).then_some(copy), mirror }))
+}
+
+fn claim(disk: &Path, mirror: MirrorId) -> Result<CopyId, Problem> {
     let path = locate(disk)?;
-    let origin = match load(&path)? {
-        Some(stored) if stored.file == file => {
-            return Ok(Sidecar { id: stored.copy, origin: Origin::Known, path });
-        }
-        Some(_) => Origin::Replaced,
-        None => Origin::New,
-    };
-    let id = CopyId(host::random());
-    match store(&path, &Stored { version: VERSION, copy: id, file }) {
-        Ok(()) => Ok(Sidecar { id, origin, path }),
-        Err(cause) => Err(Problem::SidecarIo(path, cause)),
+    if let Some(Sidecar { copy: Some(copy), mirror: known }) = read(disk)? {
+        return if known == mirror { Ok(copy) } else { Err(Problem::OtherMirror(path)) };
     }
+    let (copy, file) = (CopyId(host::random()), fingerprint(disk)?);
+    let stored = store(&path, &Stored { version: VERSION, copy, mirror, file });
+    stored.map(|()| copy).map_err(|cause| Problem::SidecarIo(path, cause))
 }
 
 fn fingerprint(disk: &Path) -> io::Result<Fingerprint> {

@@ -6,6 +6,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
+use rustix::fs::{Advice, fadvise};
 
 use super::cached::Cached;
 use super::host_file::HostFile;
@@ -34,6 +35,12 @@ pub trait Medium: Send + Sync {
 }
 
 pub fn open(file: File, options: &Options) -> io::Result<Box<dyn Store>> {
+    // Whatever last wrote the image may have left it in this host's cache. After a sync that
+    // failed, that cache even holds clean pages that the storage never got.
+    if !options.readonly {
+        file.sync_data()?;
+    }
+    fadvise(&file, 0, None, Advice::DontNeed)?;
     Ok(match options.durability {
         Durability::Shared => Box::new(Shared::open(&file, options)?),
         Durability::Cached => Box::new(Cached::new(HostFile::new(file, options.volatile_cache)?)),

@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use proto::cluster::MirrorId;
 use proto::io::{DiskOp, DiskResult};
 use tempfile::TempDir;
-use understudy_backends::disk::{BLOCK_BYTES, Disk, Durability, Options, Origin, Problem, Sidecar};
+use understudy_backends::disk::{BLOCK_BYTES, Disk, Durability, Options, Problem, Sidecar};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::support::PATIENCE;
@@ -157,42 +158,44 @@ async fn hashes_depend_on_content_and_not_on_holes() {
         let disk = open(&path, durability, true);
         drop(disk.submit(write(0, 512, 0)));
         drop(disk.submit(write(3 * BLOCK_BYTES - 512, 512, 9)));
-        let hashes = disk.hash_blocks(0, u64::MAX).await;
+        let hash = async |first, count| -> Vec<_> {
+            disk.hash_blocks(first, count).await.into_iter().map(Result::unwrap).collect()
+        };
+        let hashes = hash(0, u64::MAX).await;
 
         disk.submit(DiskOp::Flush).await;
         let content = fs::read(&path).unwrap();
         assert_eq!(hashes, Vec::from_iter(content.chunks(BLOCK_BYTES as usize).map(xxh3_128)));
-        assert_eq!(disk.hash_blocks(2, 2).await, hashes[2..4]);
-        assert!(disk.hash_blocks(disk.blocks(), 1).await.is_empty());
+        assert_eq!(hash(2, 2).await, hashes[2..4]);
+        assert!(hash(disk.blocks(), 1).await.is_empty());
+        assert_eq!(disk.read_block(4).await.unwrap(), content[4 * BLOCK_BYTES as usize..]);
     }
 }
 
 #[test]
-fn a_copy_id_stays_with_one_file() {
-    let (folder, path) = image(512);
-    let first = Sidecar::load_or_create(&path).unwrap();
-    assert_eq!(first.origin, Origin::New);
+fn a_copy_id_stays_with_one_file_and_one_disk() {
+    let ((folder, path), mirror) = (image(512), MirrorId(1));
+    let sidecar = path.with_added_extension("understudy");
+    assert_eq!(Sidecar::read(&path).unwrap(), None);
+    let first = Sidecar::claim(&path, mirror).unwrap();
     fs::write(&path, [1; 512]).unwrap();
     let link = folder.path().join("link.img");
     std::os::unix::fs::symlink(&path, &link).unwrap();
-    assert_eq!(
-        Sidecar::load_or_create(&link).unwrap(),
-        Sidecar { origin: Origin::Known, ..first.clone() }
-    );
+    assert_eq!(Sidecar::claim(&link, mirror).unwrap(), first);
+    let other = Sidecar::claim(&path, MirrorId(2)).unwrap_err();
+    assert!(matches!(other.problem, Problem::OtherMirror(_)));
 
     let copy = folder.path().join("copy.img");
     fs::copy(&path, &copy).unwrap();
-    fs::copy(&first.path, folder.path().join("copy.img.understudy")).unwrap();
-    let copied = Sidecar::load_or_create(&copy).unwrap();
+    fs::copy(&sidecar, copy.with_added_extension("understudy")).unwrap();
+    assert_ne!(Sidecar::claim(&copy, mirror).unwrap(), first);
     fs::rename(&copy, &path).unwrap();
-    let replaced = Sidecar::load_or_create(&path).unwrap();
-    assert!(
-        [copied, replaced].iter().all(|new| new.origin == Origin::Replaced && new.id != first.id)
-    );
+    assert_eq!(Sidecar::read(&path).unwrap(), Some(Sidecar { copy: None, mirror }));
+    assert_ne!(Sidecar::claim(&path, mirror).unwrap(), first);
 
     let problem = |text| {
-        fs::write(&first.path, text).unwrap();
-        Sidecar::load_or_create(&path).unwrap_err().problem
+        fs::write(&sidecar, text).unwrap();
+        Sidecar::read(&path).unwrap_err().problem
     };
     assert!(matches!(problem("{"), Problem::SidecarDamaged(_)));
     assert!(matches!(problem(r#"{"version": 2}"#), Problem::SidecarNewer(_)));

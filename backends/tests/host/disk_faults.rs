@@ -1,11 +1,13 @@
 //! Disks on storage that is full, broken or particular.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use proto::cluster::MirrorId;
 use proto::io::{DiskOp, DiskResult};
-use understudy_backends::disk::{Durability, Problem, Sidecar};
+use understudy_backends::disk::{BLOCK_BYTES, Durability, Problem, Sidecar};
 
 use crate::disk::{DURABILITIES, behaves_like_one_request_at_a_time, image, open, write};
 use crate::support::{PATIENCE, failure, in_namespaces, recovery, shell, skip};
@@ -77,36 +79,65 @@ async fn a_shared_disk_works_without_direct_io() {
     }
 }
 
+struct LoopDevice(String);
+
+impl LoopDevice {
+    /// With sectors of 4 KiB. `None` if the test is skipped.
+    fn attach(path: &Path) -> Option<Self> {
+        let flags = ["--find", "--show", "--sector-size=4096"];
+        let attach = Command::new("losetup").args(flags).arg(path).output();
+        let Some(output) = attach.ok().filter(|output| output.status.success()) else {
+            skip("losetup cannot make a loop device");
+            return None;
+        };
+        Some(Self(String::from_utf8(output.stdout).unwrap().trim().into()))
+    }
+}
+
+impl Drop for LoopDevice {
+    fn drop(&mut self) {
+        shell(&format!("losetup --detach {}", self.0));
+    }
+}
+
 #[tokio::test]
 async fn a_block_device_with_large_sectors_takes_small_requests() {
-    struct LoopDevice(String);
-    impl Drop for LoopDevice {
-        fn drop(&mut self) {
-            shell(&format!("losetup --detach {}", self.0));
-        }
-    }
     let (folder, path) = image(1 << 20);
-    let attach = Command::new("losetup")
-        .args(["--find", "--show", "--sector-size=4096"])
-        .arg(&path)
-        .output();
-    let Some(output) = attach.ok().filter(|output| output.status.success()) else {
-        return skip("losetup cannot make a loop device");
-    };
-    let device = LoopDevice(String::from_utf8(output.stdout).unwrap().trim().into());
+    let Some(device) = LoopDevice::attach(&path) else { return };
     let disk = open(device.0.as_ref(), Durability::Shared, true);
     assert_eq!(disk.bytes(), 1 << 20);
     behaves_like_one_request_at_a_time(&disk).await;
     assert!(fs::read(&path).unwrap() == fs::read(&device.0).unwrap());
 
-    assert!(matches!(
-        Sidecar::load_or_create(&device.0).unwrap_err().problem,
-        Problem::NoPlaceForSidecar
-    ));
+    let refusal = Sidecar::read(device.0.as_ref()).unwrap_err();
+    assert!(matches!(refusal.problem, Problem::NoPlaceForSidecar));
     let link = folder.path().join("device");
     std::os::unix::fs::symlink(&device.0, &link).unwrap();
-    assert_eq!(
-        Sidecar::load_or_create(&link).unwrap().id,
-        Sidecar::load_or_create(&link).unwrap().id
-    );
+    let claim = || Sidecar::claim(&link, MirrorId(1)).unwrap();
+    assert_eq!(claim(), claim());
+}
+
+#[tokio::test]
+async fn a_disk_is_read_from_its_storage_and_not_from_a_cache_that_others_left() {
+    let (_folder, path) = image(4096);
+    let Some(device) = LoopDevice::attach(&path) else { return };
+    // While it is open, the device keeps a cache of its own, which misses writes to its file.
+    let holder = File::open(&device.0).unwrap();
+    for (byte, durability) in (1..).zip(DURABILITIES) {
+        holder.read_exact_at(&mut [0; 4096], 0).unwrap();
+        File::options().write(true).open(&path).unwrap().write_all_at(&[byte; 4096], 0).unwrap();
+        let disk = open(device.0.as_ref(), durability, false);
+        assert_eq!(disk.read_block(0).await.unwrap(), [byte; 4096][..]);
+    }
+}
+
+#[tokio::test]
+async fn a_block_that_a_join_cannot_read_holds_up_no_write() {
+    let (_folder, path) = image(2 * BLOCK_BYTES);
+    let disk = open(&path, Durability::Cached, false);
+    File::options().write(true).open(&path).unwrap().set_len(BLOCK_BYTES).unwrap();
+    let (hashes, block) = (disk.hash_blocks(0, 2), disk.read_block(1));
+    let written = tokio::time::timeout(PATIENCE, disk.submit(write(BLOCK_BYTES, 512, 1)));
+    assert_eq!(written.await.unwrap(), DiskResult::Done);
+    assert!(matches!(hashes.await[..], [Ok(_), Err(_)]) && block.await.is_err());
 }

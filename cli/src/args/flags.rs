@@ -108,7 +108,7 @@ pub struct ExecutionFlags {
     /// How KVM counts instructions
     #[arg(long, default_value = "auto", value_parser = CounterChoice::parser(), ignore_case = true)]
     pub counter: CounterChoice,
-    /// Instructions in an epoch; K is 1024 [default: what suits the engine]
+    /// Instructions in an epoch, or branches where KVM counts those; K is 1024 [default: what suits the engine]
     #[arg(long, value_name = "N", value_parser = units::epoch_length)]
     pub epoch: Option<u64>,
     /// Whether only outputs wait for the backup, or the guest does at every boundary

@@ -219,7 +219,7 @@ impl Cluster {
                 self.takeovers.push(event.time);
             }
             EventKind::Diverged { what } => drop(self.divergence.get_or_insert(what.clone())),
-            EventKind::Exit { machine_ended, .. } => replica.saw_end = *machine_ended,
+            EventKind::Exit { .. } => replica.saw_end = true,
             _ => {}
         }
         self.note(pid, &describe(&event));

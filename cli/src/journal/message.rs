@@ -51,9 +51,9 @@ pub fn describe(event: &Event) -> String {
         EventKind::BackendRecovered { backend } => format!("{backend} works again"),
         EventKind::Reboot => format!("the guest rebooted at epoch {epoch}"),
         EventKind::Notice { message } => message.clone(),
-        EventKind::Exit { reason, machine_ended: true, .. } => {
-            format!("the machine ended at epoch {epoch}: {reason}")
+        EventKind::Exit { reason, .. } => format!("the machine ended at epoch {epoch}: {reason}"),
+        EventKind::ReplicaExit { reason, .. } => {
+            format!("this replica ended at epoch {epoch}: {reason}")
         }
-        EventKind::Exit { reason, .. } => format!("this replica ended at epoch {epoch}: {reason}"),
     }
 }

@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 
 use guests::{Job, Report, Workload};
 
-use crate::support::{ENDLESS, PATIENT, Place, pid, text};
+use crate::support::{ENDLESS, PATIENT, Place, eventually, pid, text};
 
 const NOBODY: u32 = 65534;
 
@@ -57,8 +57,14 @@ fn the_socket_speaks_http_and_refuses_what_it_should() {
 
     place.refuse("switchover --api-socket api", 1, "backup");
     assert!(text(&place.succeed("status --api-socket api").stdout).contains("unprotected"));
+    let mut watch = place.command("status --watch --json --api-socket api");
+    watch.stdout(std::fs::File::create(place.path("watched")).unwrap());
+    let mut watch = watch.spawn().unwrap();
+    let reports = || place.read("watched").matches(r#""role":"primary""#).count();
+    eventually("a second status", || (reports() >= 2).then_some(()));
     place.succeed("stop --api-socket api");
     machine.ends_well();
+    watch.kill().and_then(|()| watch.wait()).unwrap();
 }
 
 #[test]

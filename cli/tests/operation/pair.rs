@@ -1,18 +1,34 @@
 //! What `pair` adds to its replicas: new backups, one story in the events file, mirrored copies.
 
+use std::fs::{self, File};
+use std::io::Write;
+
 use guests::{Job, Workload};
 use rustix::process::Signal;
 
 use crate::support::{ENDLESS, PATIENT, Place, eventually, is_gone, pid, send, text};
 
-#[test]
-fn the_demo_passes_and_cleans_up() {
+fn demo_passes(line: &str) {
     let place = Place::new();
-    let screen = text(&place.succeed("demo").stdout);
+    let screen = text(&place.succeed(line).stdout);
     for part in ["kill -9", "takeover by", "1 retried by the guest", "PASS"] {
         assert!(screen.contains(part), "{screen}");
     }
     assert_eq!((place.list(""), place.list("tmp")), (vec!["tmp".into()], vec![]));
+}
+
+#[test]
+fn the_demo_passes_and_cleans_up() {
+    demo_passes("demo");
+}
+
+#[test]
+fn the_demo_passes_by_single_steps() {
+    if let Err(error) = File::options().read(true).write(true).open("/dev/kvm") {
+        let why = format!("SKIPPED: the_demo_passes_by_single_steps: /dev/kvm: {error}");
+        return writeln!(std::io::stderr(), "{why}").unwrap();
+    }
+    demo_passes("demo --engine kvm --counter step");
 }
 
 #[test]
@@ -72,4 +88,49 @@ fn a_stale_mirror_is_passed_over_for_the_current_one() {
         "{messages}"
     );
     assert!(["disk", "disk.mirror1"].iter().all(|copy| job.check_disk(&place.path(copy)).unwrap()));
+}
+
+#[test]
+fn an_image_that_took_a_mirrors_place_is_never_overwritten() {
+    let place = Place::new();
+    let line = format!("pair {PATIENT} --rounds 1 --disk disk,mode=mirror");
+    place.write("disk", [b'a'; 4096]);
+    place.succeed(&line);
+    place.refuse("run --disk disk,mode=mirror", 2, "use `pair`");
+    let warning = text(&place.succeed("run --rounds 1 --disk disk").stderr);
+    assert!(warning.contains("disk is one copy of a mirrored disk"), "{warning}");
+
+    place.write("restored", [b'b'; 4096]);
+    fs::rename(place.path("restored"), place.path("disk")).unwrap();
+    let letters = || ["disk", "disk.mirror1"].map(|copy| place.read(copy).remove(0));
+    for _ in 0..2 {
+        place.refuse(&line, 2, "give another --name");
+        assert_eq!(letters(), ['b', 'a']);
+    }
+    place.succeed(&format!("{line} --name second"));
+    assert_eq!(letters(), ['b', 'b']);
+}
+
+/// The supervisor sleeps through two takeovers, and then hears of them in either order.
+#[test]
+fn a_takeover_that_is_reported_late_does_not_depose_its_successor() {
+    for _ in 0..6 {
+        let place = Place::new();
+        let mut machine =
+            place.start(&format!("pair {PATIENT} --rounds 1G --backups 2 --no-respawn"));
+        let protected = machine.event("protected", 2);
+        machine.signal(Signal::STOP);
+        send(pid(&protected["primary_pid"]), Signal::KILL);
+        let folder = place.list("tmp").remove(0);
+        let hands_over = |seat| {
+            let line = format!("switchover --api-socket tmp/{folder}/api{seat}.sock");
+            place.command(&line).output().unwrap().status.success()
+        };
+        eventually("a switchover", || (hands_over(2) || hands_over(3)).then_some(()));
+        machine.signal(Signal::CONT);
+        eventually("both to be reaped", || (place.events("replica_exit").len() >= 2).then_some(()));
+        assert_eq!(place.status()["takeovers"], 2);
+        place.succeed("stop --api-socket api");
+        machine.ends_well();
+    }
 }

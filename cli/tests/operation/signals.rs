@@ -10,7 +10,7 @@ fn a_signal_stops_run_in_good_order() {
         let place = Place::new();
         let mut machine = place.start(&format!("run {ENDLESS} --net user"));
         machine.signal(signal);
-        assert_eq!(machine.ends_well()["machine_ended"], true);
+        machine.ends_well();
     }
 }
 
@@ -60,8 +60,9 @@ fn sigterm_to_a_protected_primary_hands_over() {
         second.spawn(second.machine(&format!("backup --primary {address} --disk-delay 20ms")));
     primary.event("protected", 1);
     primary.signal(Signal::TERM);
-    assert_eq!(primary.ends_well()["machine_ended"], false);
+    assert!(primary.wait().success() && first.events("exit").is_empty());
+    assert_eq!(first.all_events().pop().unwrap()["event"], "replica_exit");
     assert_eq!(backup.event("takeover", 1)["planned"], true);
     second.succeed("stop --api-socket api --stop-timeout 0");
-    assert_eq!(backup.ends_well()["machine_ended"], true);
+    backup.ends_well();
 }

@@ -4,9 +4,9 @@
 use std::fs;
 
 use backends::arbiter::Arbiter;
-use backends::disk::{Origin, Sidecar};
+use backends::disk::Sidecar;
 use guests::Report;
-use proto::cluster::CopyId;
+use proto::cluster::{CopyId, MirrorId};
 use serde_json::Value;
 
 use crate::rig::{block_on, skip};
@@ -63,13 +63,14 @@ fn the_first_sidecar_keeps_its_copy_beside_the_file_that_it_describes() {
     let place = place_with("sidecar-v1.json", "disk.understudy");
     place.write("disk", [0; 512]);
     let read = || serde_json::from_str::<Value>(&place.read("disk.understudy")).unwrap();
-    let load = || Sidecar::load_or_create(place.path("disk")).unwrap();
+    let (disk, mirror) = (place.path("disk"), MirrorId(7216554093127480361));
     let mut first = read();
-    assert_eq!(load().origin, Origin::Replaced);
+    assert_eq!(Sidecar::read(&disk).unwrap(), Some(Sidecar { copy: None, mirror }));
+    assert_ne!(Sidecar::claim(&disk, mirror).unwrap(), COPY);
 
     for (key, value) in first["file"].as_object_mut().unwrap() {
         *value = read()["file"][key].take();
     }
     place.write("disk.understudy", first.to_string());
-    assert_eq!(load().id, COPY);
+    assert_eq!(Sidecar::claim(&disk, mirror).unwrap(), COPY);
 }

@@ -46,7 +46,11 @@ fn a_pair_that_runs_on_leaves_a_copy_of_its_disk() {
     JOB.prepare_disk(&place.path("disk")).unwrap();
     let mut pair = place.start(&format!("pair {PATIENT} {SLOWLY}"));
     await_progress(&place);
-    place.refuse("snapshot disk --api-socket api", 2, "is a disk of this machine");
+    place.write("old.disk0", "an earlier copy");
+    for taken in ["disk", "tmp", "old"] {
+        place.refuse(&format!("snapshot {taken} --api-socket api"), 2, "exists; remove it");
+    }
+    assert!(place.read("old.disk0") == "an earlier copy" && !place.path("tmp.disk0").exists());
     place.refuse("snapshot missing/snap --api-socket api", 1, "cannot write the snapshot");
     place.succeed("snapshot snap --api-socket api");
     let shown = place.read("console").len();

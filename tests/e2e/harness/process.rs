@@ -142,7 +142,14 @@ impl Process {
         self.wait_for("its end", || self.child.borrow_mut().try_wait().unwrap())
     }
 
-    /// Waits for a good end, and returns the `exit` event.
+    /// Waits for a good end of a replica whose machine goes on.
+    #[track_caller]
+    pub fn leave(&self) {
+        assert_eq!(self.wait().code(), Some(0));
+        assert_eq!((self.events("replica_exit").len(), self.events("exit").len()), (1, 0));
+    }
+
+    /// Waits for a good end of the machine, and returns the `exit` event.
     #[track_caller]
     pub fn finish(&self) -> Value {
         assert_eq!(self.wait().code(), Some(0));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use backends::fence;
 use proto::cluster::Member;
 use proto::wire::{Frame, Hello, SharedEntry};
-use replication::{Action, ArbiterRequest, Reason};
+use replication::{Action, ArbiterRequest, Reason, Role};
 
 use super::{Held, Node, Note};
 use crate::storage::Storage;
@@ -123,6 +123,20 @@ impl Node<'_> {
             }
             Note::Fenced(outcome)
         });
+    }
+
+    /// A backup that could win a takeover and then never finish it is worse than none.
+    pub(super) fn leave_if_unable_to_fence(&mut self) {
+        let primary = &self.replica.record().primary;
+        if self.replica.role() == Role::Backup
+            && self.storage.needs_fence()
+            && self.site.place.config.fence.is_none()
+            && !fence::is_local(&primary.process)
+        {
+            let who = claim::describe(primary);
+            self.notice(format!("this backup could not fence its primary, {who}; give it --fence"));
+            self.replica.leave(self.now());
+        }
     }
 
     fn go_live(&mut self, planned: bool) {

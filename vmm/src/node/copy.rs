@@ -10,7 +10,7 @@ use backends::disk::{BLOCK_BYTES, Disk};
 use epoch::ram::PAGE_BYTES;
 use epoch::{PageSet, Ram};
 use proto::cluster::ReplicaId;
-use proto::io::{DiskOp, DiskResult};
+use proto::io::DiskOp;
 use proto::log::Piece;
 use proto::spec::BootImage;
 use proto::wire::{Frame, HASHED_BLOCKS_A_FRAME, Mirror, Transfer};
@@ -159,6 +159,7 @@ impl Copier {
     ) -> Result<u64, String> {
         let apply = move |op| Frame::Mirror(Mirror::Apply { request: None, disk: index, op });
         let length = |block: u64| BLOCK_BYTES.min(disk.bytes() - block * BLOCK_BYTES);
+        let unreadable = |error| format!("cannot read {}: {error}", disk.path().display());
         let mut differed = 0;
         for first_block in (0..disk.blocks()).step_by(HASHED_BLOCKS_A_FRAME as usize) {
             let blocks = HASHED_BLOCKS_A_FRAME;
@@ -166,17 +167,15 @@ impl Copier {
             let ours = disk.hash_blocks(first_block, blocks).await;
             let theirs = self.their_hashes().await?;
             for (position, (block, hash)) in (first_block..).zip(ours).enumerate() {
-                if theirs.get(position) != Some(&hash) {
-                    let offset = block * BLOCK_BYTES;
-                    let read = disk.submit(DiskOp::Read { offset, length: length(block) as u32 });
-                    let held = disk.clone();
+                if theirs.get(position) != Some(&hash.map_err(unreadable)?) {
+                    let (offset, read) = (block * BLOCK_BYTES, disk.read_block(block));
+                    let (failed, failure) = oneshot::channel();
                     self.outbox.send_later(async move {
-                        let DiskResult::Data(data) = read.await else {
-                            unreachable!("{} abandoned a read while held", held.path().display());
-                        };
-                        apply(DiskOp::Write { offset, data })
+                        let data = read.await.map_err(|error| failed.send(error)).ok()?;
+                        Some(apply(DiskOp::Write { offset, data }))
                     });
                     in_time(self.outbox.flushed()).await?;
+                    failure.await.map_or(Ok(()), |error| Err(unreadable(error)))?;
                     differed += length(block);
                 }
                 self.advance(progress, length(block));

@@ -79,7 +79,11 @@ impl Node<'_> {
         if let Some(reply) = self.awaiting_handover.take() {
             drop(reply.send(answer(outcome == Some(Outcome::HandedOver))));
         }
-        self.emit(EventKind::Exit { reason, machine_ended, statistics: Box::new(statistics) });
+        let statistics = Box::new(statistics);
+        self.emit(match machine_ended || self.court.is_none() {
+            true => EventKind::Exit { reason, statistics },
+            false => EventKind::ReplicaExit { reason, statistics },
+        });
         departure.map(|(departure, _)| departure)
     }
 }

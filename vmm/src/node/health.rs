@@ -8,7 +8,7 @@ use replication::Role;
 
 use super::Node;
 use super::intent::{Intent, Purpose};
-use crate::{Error, EventKind, claim};
+use crate::{Error, EventKind};
 
 /// A back end that has failed for this long is taken to be lost for good.
 const LOST_AFTER: Duration = Duration::from_secs(15);
@@ -55,20 +55,6 @@ impl Node<'_> {
             (format!("disk {}", disk.path().display()), health, loss)
         });
         disks.chain(self.nets.health().map(|(name, health)| (name, health, Loss::Port))).collect()
-    }
-
-    /// A backup that could win a takeover and then never finish it is worse than none.
-    pub(super) fn leave_if_unable_to_fence(&mut self) {
-        let primary = &self.replica.record().primary;
-        if self.replica.role() == Role::Backup
-            && self.storage.needs_fence()
-            && self.site.place.config.fence.is_none()
-            && !is_local(&primary.process)
-        {
-            let who = claim::describe(primary);
-            self.notice(format!("this backup could not fence its primary, {who}; give it --fence"));
-            self.replica.leave(self.now());
-        }
     }
 
     pub(super) fn check_backends(&mut self) {

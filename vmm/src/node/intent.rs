@@ -264,7 +264,9 @@ impl Node<'_> {
                 self.vcpu.shared.lead(Lead::Capture(sender));
                 let save = async move {
                     let (used, state) = captured.await.map_err(Error::failure)?;
-                    storage.flush().await;
+                    tokio::time::timeout(DRAIN_TIMEOUT, storage.flush()).await.map_err(|_| {
+                        Error::failure("a disk does not finish its flush; mend it, and try again")
+                    })?;
                     let machine = Still { description, image, ram, used, state };
                     let write =
                         move || snapshot::save(&path, machine, &storage.configs, !then_stop);

@@ -69,6 +69,7 @@ impl Node<'_> {
             arbiter: court.location.clone(),
             timeout_micros: self.timeout.as_micros() as u64,
             disk_paths: self.storage.disks.iter().map(path).collect(),
+            mirrors: self.storage.mirror_ids.clone(),
             ports: self.nets.ports(),
         }))
     }

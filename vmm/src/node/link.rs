@@ -21,7 +21,7 @@ const FLUSH_BYTES: usize = 256 << 10;
 enum Outbound {
     Frame(Frame, Instant),
     /// Keeps its place in the order while it is being made.
-    Later(Pin<Box<dyn Future<Output = Frame> + Send>>),
+    Later(Pin<Box<dyn Future<Output = Option<Frame>> + Send>>),
     Flushed(oneshot::Sender<()>),
     Close,
 }
@@ -43,7 +43,7 @@ impl Outbox {
         self.push(Outbound::Frame(frame, Instant::now()));
     }
 
-    pub(super) fn send_later(&self, frame: impl Future<Output = Frame> + Send + 'static) {
+    pub(super) fn send_later(&self, frame: impl Future<Output = Option<Frame>> + Send + 'static) {
         self.push(Outbound::Later(Box::pin(frame)));
     }
 
@@ -136,7 +136,9 @@ async fn write(
             }
             Outbound::Later(frame) => {
                 writer.flush().await?;
-                writer.queue(&frame.await)?;
+                if let Some(frame) = frame.await {
+                    writer.queue(&frame)?;
+                }
             }
             Outbound::Flushed(done) => {
                 writer.flush().await?;

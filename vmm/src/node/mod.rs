@@ -54,8 +54,6 @@ const MAX_WAITING_NOTES: usize = 256;
 /// Notes and reports that are taken up together share their acknowledgements.
 const BURST: usize = 32;
 const TICK: Duration = Duration::from_millis(100);
-/// The guest waits for a backup that is further behind. It is part of every takeover's pause.
-const MAX_LAG: Duration = Duration::from_millis(50);
 
 /// A machine on this host, ready to be led or followed.
 pub(crate) struct Parts {
@@ -172,10 +170,8 @@ impl<'a> Node<'a> {
         let rule =
             if description.verified { ReleaseRule::Reproduced } else { ReleaseRule::Received };
         let delay = site.place.config.simulation.link_delay;
-        let config = replication::Config {
-            lag_age: MAX_LAG + 4 * delay,
-            ..replication::Config::new(rule, timeout)
-        };
+        let mut config = replication::Config::new(rule, timeout);
+        config.lag_age += 4 * delay;
         let (notes, inbox) = mpsc::channel(MAX_WAITING_NOTES);
         nets.listen(&vcpu.shared);
         Self {

@@ -258,8 +258,15 @@ impl Node<'_> {
     fn promoted(&mut self, uncertain: usize, reissued: usize, ledger: &Ledger) {
         let Some(Takeover { since, planned, deferred }) = self.takeover.take() else { return };
         let takeover_ms = since.elapsed().as_secs_f64() * 1000.0;
-        let primary_pid = std::process::id();
-        self.emit(EventKind::Takeover { uncertain, reissued, takeover_ms, planned, primary_pid });
+        let (primary_pid, generation) = (std::process::id(), self.replica.record().generation);
+        self.emit(EventKind::Takeover {
+            uncertain,
+            reissued,
+            takeover_ms,
+            planned,
+            primary_pid,
+            generation,
+        });
         deferred.into_iter().for_each(|event| self.emit(event));
         self.attach_local_console(ledger.shown.offset);
         self.console.go_live(ledger.shown);

@@ -1,7 +1,7 @@
 //! Seeded damage to snapshots and recordings. `UNDERSTUDY_FUZZ=N` multiplies the seeds.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 use guests::{Job, Workload};
@@ -25,6 +25,11 @@ fn seeds(count: u64) -> std::ops::Range<u64> {
     0..count * std::env::var("UNDERSTUDY_FUZZ").map_or(1, |factor| factor.parse().unwrap())
 }
 
+fn plain_disk(path: PathBuf) -> DiskConfig {
+    let (bus, mode) = Default::default();
+    DiskConfig { path, bus, mode, readonly: false, raw: false }
+}
+
 /// A folder with `rec`, the recording of a guest that writes to its disk, and that file's items.
 fn recorded() -> (TempDir, Vec<Item>) {
     let (folder, job) =
@@ -41,13 +46,6 @@ fn recorded() -> (TempDir, Vec<Item>) {
         mode: Default::default(),
         verified: false,
     };
-    let disk = DiskConfig {
-        path,
-        bus: Default::default(),
-        mode: Default::default(),
-        readonly: false,
-        raw: false,
-    };
     let config = Config {
         role: Role::Alone(launch),
         listen: None,
@@ -57,7 +55,7 @@ fn recorded() -> (TempDir, Vec<Item>) {
         name: String::new(),
         fence: None,
         timeout: None,
-        disks: vec![disk],
+        disks: vec![plain_disk(path)],
         nets: Vec::new(),
         record: Some(recording.clone()),
         simulation: Default::default(),
@@ -169,6 +167,21 @@ fn no_damaged_file_passes_for_a_whole_one() {
         fs::write(&bad, bytes).unwrap();
         let outcome = if is_recording { play(&bad) } else { restore(&bad).map(|()| true) };
         assert!(matches!(outcome, Ok(false) | Err(Error::Input(_))), "seed {seed}: {outcome:?}");
+    }
+}
+
+#[test]
+fn a_snapshot_that_overstates_its_disk_is_refused() {
+    let (folder, recording) = recorded();
+    let (path, disks) = (folder.path().join("snap"), [plain_disk(folder.path().join("disk"))]);
+    let digest = xxhash_rust::xxh3::xxh3_128(&fs::read(&disks[0].path).unwrap());
+    for factor in [1, 2] {
+        let mut items = as_snapshot(&recording);
+        let Item::Header { description, disk_digests, .. } = &mut items[0] else { panic!() };
+        description.spec.disks[0].bytes *= factor;
+        disk_digests[0] = digest;
+        write(&path, Kind::Snapshot, &encode(&items));
+        assert_eq!(snapshot::load(&path, &disks).is_ok(), factor == 1);
     }
 }
 

@@ -30,11 +30,20 @@ impl Pending {
         Ok(Self { temporary: NamedTempFile::new_in(Self::folder(&path))?, path })
     }
 
-    fn commit(self) -> io::Result<PathBuf> {
-        self.temporary.as_file().sync_all()?;
-        self.temporary.persist(&self.path)?;
-        File::open(Self::folder(&self.path))?.sync_all()?;
-        Ok(self.path)
+    /// Names all of the files in turn, or none. No file that exists is ever replaced.
+    fn commit_all(files: Vec<Self>) -> io::Result<Vec<PathBuf>> {
+        files.iter().try_for_each(|file| file.temporary.as_file().sync_all())?;
+        let mut named = Vec::new();
+        let outcome = files.into_iter().try_for_each(|Self { temporary, path }| {
+            temporary.persist_noclobber(&path)?;
+            let synced = File::open(Self::folder(&path)).and_then(|folder| folder.sync_all());
+            named.push(path);
+            synced
+        });
+        if outcome.is_err() {
+            named.iter().for_each(|path| drop(std::fs::remove_file(path)));
+        }
+        outcome.map(|()| named)
     }
 }
 
@@ -67,12 +76,10 @@ pub(crate) fn save(
     copy_disks: bool,
 ) -> Result<Vec<PathBuf>, Error> {
     let copy_path = |index: usize| path.with_added_extension(format!("disk{index}"));
-    let same =
-        |a: &Path, b: &Path| a.canonicalize().is_ok_and(|a| Some(a) == b.canonicalize().ok());
     let mut targets = (0..disks.len()).map(copy_path).filter(|_| copy_disks).chain([path.into()]);
-    if let Some(taken) = targets.find(|target| disks.iter().any(|disk| same(target, &disk.path))) {
+    if let Some(taken) = targets.find(|target| target.symlink_metadata().is_ok()) {
         let taken = taken.display();
-        return Err(Error::input(format!("{taken} is a disk of this machine; name another file")));
+        return Err(Error::input(format!("{taken} exists; remove it, or name another file")));
     }
     let write = || -> io::Result<Vec<PathBuf>> {
         let snapshot = Pending::create(path.into())?;
@@ -85,9 +92,9 @@ pub(crate) fn save(
         }
         let file = snapshot.temporary.as_file().try_clone()?;
         Writer::start(file, Kind::Snapshot, machine, digests)?.finish()?;
-        let copies = copies.into_iter().map(Pending::commit).collect::<io::Result<_>>()?;
-        snapshot.commit()?;
-        Ok(copies)
+        let mut named = Pending::commit_all(copies.into_iter().chain([snapshot]).collect())?;
+        named.pop();
+        Ok(named)
     };
     let failed = |error| format!("cannot write the snapshot {}: {error}", path.display());
     write().map_err(|error| Error::Failure(failed(error)))
@@ -122,9 +129,11 @@ pub(crate) fn load(path: &Path, disks: &[DiskConfig]) -> Result<Blueprint, Error
                 "{name} must have the bus and the readonly setting that disk {index} of {path} had"
             )));
         }
-        let found = digest_disk(&disk.path, None)
-            .map_err(|error| Error::input(format!("cannot read the disk {name}: {error}")))?;
-        if found != digest {
+        let unreadable = |error| Error::input(format!("cannot read the disk {name}: {error}"));
+        let bytes = File::open(&disk.path).and_then(|mut file| file.seek(SeekFrom::End(0)));
+        if bytes.map_err(unreadable)? != spec.bytes
+            || digest_disk(&disk.path, None).map_err(unreadable)? != digest
+        {
             return Err(Error::input(format!(
                 "{name} does not match the snapshot {path}: it is another disk, or has changed \
                  since; give the disk as it was then ({path}.disk{index}, if the machine ran on)"

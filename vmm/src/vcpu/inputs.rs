@@ -8,11 +8,15 @@ use bytes::{Buf, Bytes};
 use proto::io::Input;
 use proto::log::{MAX_TYPISTS, Packet, Typist};
 use proto::spec::MAX_NICS;
+use proto::wire::CONSOLE_WINDOW;
 
 use super::guest::Guest;
 use super::mailbox::Arrival;
 use crate::Error;
 use crate::meter::Meter;
+
+/// More than a client that keeps to its window ever has waiting, on all of its connections.
+const MAX_CLIENT_BYTES: usize = 2 * CONSOLE_WINDOW as usize;
 
 struct Keys {
     session: u64,
@@ -59,14 +63,16 @@ impl Inputs {
                 if let Some(last) = self.keys.iter().rfind(|queued| queued.session == session) {
                     keys.skip_to(last.offset + last.bytes.len() as u64);
                 }
-                self.keys.extend((!keys.bytes.is_empty()).then_some(keys));
+                let own = self.keys.iter().filter(|queued| queued.session == session);
+                let bytes: usize = own.chain([&keys]).map(|keys| keys.bytes.len()).sum();
+                let is_wanted = !keys.bytes.is_empty() && bytes <= MAX_CLIENT_BYTES;
+                self.keys.extend(is_wanted.then_some(keys));
                 self.drop_abandoned_keys(session);
             }
             Arrival::PowerButton => self.power_button = true,
         }
     }
 
-    /// Each client's window bounds its own keys, so only the number of clients needs a limit.
     fn drop_abandoned_keys(&mut self, latest: u64) {
         self.sessions.retain(|&session| session != latest);
         self.sessions.push_back(latest);
@@ -150,5 +156,15 @@ mod tests {
         }
         let queued: Vec<_> = inputs.keys.iter().flat_map(|keys| keys.bytes.clone()).collect();
         assert_eq!(queued, b"abcdefg");
+    }
+
+    #[test]
+    fn a_client_cannot_queue_more_by_connecting_again() {
+        let (mut inputs, window) = (Inputs::default(), vec![0; CONSOLE_WINDOW as usize]);
+        for offset in (0..100).map(|turn| turn * CONSOLE_WINDOW) {
+            inputs.push(Arrival::Keys { session: 7, offset, bytes: window.clone().into() });
+        }
+        let queued: usize = inputs.keys.iter().map(|keys| keys.bytes.len()).sum();
+        assert_eq!(queued, MAX_CLIENT_BYTES);
     }
 }

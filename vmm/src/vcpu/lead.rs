@@ -26,6 +26,10 @@ const MAX_UNCERTAIN_AGE: u64 = 60_000_000_000;
 const MAX_REPORTED_BYTES: usize = 8 << 20;
 const BACKLOG_POLL: Duration = Duration::from_micros(200);
 
+fn guest_will_retry(driver_retries: bool, age: u64) -> bool {
+    driver_retries && age <= MAX_UNCERTAIN_AGE
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pace {
     Running,
@@ -81,8 +85,8 @@ impl<'a> Leader<'a> {
         let (mut uncertain, mut reissued) = (0, 0);
         let now = leader.vcpu.guest.machine.nanos();
         for outstanding in leader.vcpu.guest.machine.outstanding() {
-            let young = now.saturating_sub(outstanding.submitted_nanos) <= MAX_UNCERTAIN_AGE;
-            if outstanding.driver_retries && young && !planned {
+            let age = now.saturating_sub(outstanding.submitted_nanos);
+            if !planned && guest_will_retry(outstanding.driver_retries, age) {
                 let request = outstanding.request.id;
                 leader.deliver((Input::Disk { request, result: DiskResult::Uncertain }, None))?;
                 uncertain += 1;
@@ -274,5 +278,17 @@ impl<'a> Leader<'a> {
         let wait = due.map(|due| Duration::from_nanos(due.saturating_sub(self.clock.nanos())));
         self.vcpu.guest.shared.sleep(wait.unwrap_or(IDLE_WAKEUP).min(IDLE_WAKEUP));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_near_the_guests_own_deadline_is_not_left_to_its_driver() {
+        const SECOND: u64 = 1_000_000_000;
+        assert!(guest_will_retry(true, 30 * SECOND));
+        assert!(!guest_will_retry(true, 170 * SECOND) && !guest_will_retry(false, 0));
     }
 }

@@ -280,7 +280,8 @@ impl Stream {
     /// Ends a joiner's state copy at this boundary. Every later entry is for it too.
     pub(super) fn attach(&mut self, vcpu: &mut Vcpu, id: ReplicaId, now: u64) -> Result<(), Error> {
         let started = Instant::now();
-        self.ship(vcpu, now)?;
+        // Should the joiner take over, its checkpoints must fit those that the others hold.
+        self.ship_all(vcpu, now)?;
         let pages = self.harvest(vcpu, id)?;
         let mut pieces = Vec::new();
         vcpu.guest.copy_state(&pages, 0, |piece| pieces.push(piece))?;

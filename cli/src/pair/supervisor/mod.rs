@@ -36,7 +36,7 @@ struct Replica {
     seat: usize,
     born: Instant,
     last_heard: Instant,
-    /// Its `exit` event.
+    /// Its `exit` or `replica_exit` event.
     exit: Option<Event>,
     /// It was the primary, and another has taken its place.
     deposed: bool,
@@ -70,6 +70,8 @@ pub struct Supervisor<'a> {
     /// The guest may have run, so the machine is worth saving.
     begun: bool,
     epoch: u64,
+    /// Its generation.
+    latest_takeover: u64,
     primary_lost_at: Option<Instant>,
     /// The time that the guest is allowed, once the user has asked for a stop.
     stopping: Option<Duration>,
@@ -104,6 +106,7 @@ impl<'a> Supervisor<'a> {
             protectors: 0,
             begun: false,
             epoch: 0,
+            latest_takeover: 0,
             primary_lost_at: None,
             stopping: None,
             witnesses: Vec::new(),

@@ -19,6 +19,7 @@ const SOUND_LIFE: Duration = Duration::from_secs(10);
 impl Supervisor<'_> {
     pub(super) fn heard(&mut self, pid: u32, event: Event) {
         self.epoch = self.epoch.max(event.epoch);
+        let latest_takeover = self.latest_takeover;
         let Some(replica) = self.find(pid) else { return };
         replica.last_heard = Instant::now();
         let from_primary = replica.entry.role == Standing::Primary;
@@ -27,7 +28,9 @@ impl Supervisor<'_> {
                 replica.entry.address = Some(address.clone());
                 return self.session.journal.record_quietly(&event, json!({ "pid": pid }));
             }
-            EventKind::Exit { .. } => return replica.exit = Some(event),
+            EventKind::Exit { .. } | EventKind::ReplicaExit { .. } => {
+                return replica.exit = Some(event);
+            }
             // Every replica reports these; the primary speaks for the machine.
             EventKind::Joining { .. } | EventKind::Reboot if !from_primary => return,
             EventKind::Protected { primary_pid, .. } if primary_pid != pid => return,
@@ -45,7 +48,14 @@ impl Supervisor<'_> {
             }
             EventKind::BackupLost { backups, .. } => self.protectors = backups,
             EventKind::Unprotected { .. } => self.protectors = 0,
-            EventKind::Takeover { planned, .. } => self.promote(pid, planned),
+            // Its successor has spoken already.
+            EventKind::Takeover { generation, .. } if generation < latest_takeover => {
+                return (replica.entry.role, replica.deposed) = (Standing::Joining, true);
+            }
+            EventKind::Takeover { planned, generation, .. } => {
+                self.latest_takeover = generation;
+                self.promote(pid, planned);
+            }
             _ => {}
         }
         self.session.journal.record_with(&event, json!({ "pid": pid }));
@@ -93,7 +103,7 @@ impl Supervisor<'_> {
         if primary {
             self.primary_lost_at = Some(Instant::now());
         }
-        let ended = |e: &mut Event| matches!(e.kind, EventKind::Exit { machine_ended: true, .. });
+        let ended = |e: &mut Event| matches!(e.kind, EventKind::Exit { .. });
         // Before the guest has run, a replica's own error will only come again. A backup that is
         // killed may be replaced, and a primary that is killed may have a successor.
         let hopeless = match ending.signal {
@@ -145,7 +155,7 @@ impl Supervisor<'_> {
         }
 
         let (said, statistics) = match exit.map(|exit| exit.kind) {
-            Some(EventKind::Exit { reason, statistics, .. }) => (Some(reason), Some(statistics)),
+            Some(EventKind::ReplicaExit { reason, statistics }) => (Some(reason), Some(statistics)),
             _ => (None, None),
         };
         let reason = verdict.map(String::from).or(ending.result.err().map(|e| e.to_string()));
@@ -177,8 +187,7 @@ impl Supervisor<'_> {
         let Some(last) = self.witnesses.pop() else {
             if self.begun || self.stopping.is_some() {
                 let reason = self.failure.as_ref().map_or("stopped".into(), Error::to_string);
-                let exit =
-                    EventKind::Exit { reason, machine_ended: true, statistics: Box::default() };
+                let exit = EventKind::Exit { reason, statistics: Box::default() };
                 let more = json!({ "backup_statistics": [] });
                 self.session.journal.record_quietly(Event::now(exit, self.epoch), more);
             }

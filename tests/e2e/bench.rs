@@ -1,0 +1,30 @@
+//! Each benchmark of Linux runs, and has its figures. Nothing here depends on how large they are.
+
+use serde_json::Value;
+
+use crate::harness::{BINARY, Linux, Scene};
+
+fn reports(line: &str, rows: usize, key: &str) {
+    let scene = Scene::new();
+    let Some(linux) = Linux::small(&scene) else { return };
+    let flags = format!("--linux '{}' --engine translator --repetitions 1", linux.folder.display());
+    let report = scene.tool(BINARY, &format!("bench {line} {flags} --json"));
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let results = report["results"].as_array().unwrap();
+    assert!(results.len() == rows && results[rows - 1][key].as_f64() > Some(0.0), "{report}");
+}
+
+#[test]
+fn programs() {
+    reports("--workload hash --run-time 10ms", 1, "np");
+}
+
+#[test]
+fn network() {
+    reports("network --failures 1 --run-time 50ms --timeout 3s", 2, "requests_per_second");
+}
+
+#[test]
+fn join() {
+    reports("join --memory 256M", 1, "pause_ms");
+}
