@@ -5,11 +5,12 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use vm_memory::bitmap::{Bitmap, RefSlice, WithBitmapSlice};
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::PageSet;
 
@@ -165,7 +166,10 @@ impl Ram {
     /// Hashes a page. Call it between epochs, on the thread that runs the guest.
     pub fn hash_page(&self, page: u32) -> u64 {
         // SAFETY: the page is inside the mapping, and its only writer is the calling thread.
-        xxhash_rust::xxh3::xxh3_64(unsafe { &*self.page_pointer(page) })
+        let bytes = unsafe { &*self.page_pointer(page) };
+        // Most of an idle guest's memory is zero, and comparing is much quicker than hashing.
+        static ZERO_HASH: LazyLock<u64> = LazyLock::new(|| xxh3_64(&[0; PAGE_BYTES]));
+        if *bytes == [0; PAGE_BYTES] { *ZERO_HASH } else { xxh3_64(bytes) }
     }
 
     /// Records that the engine wrote a page, or let the guest write it.

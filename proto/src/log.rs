@@ -14,7 +14,7 @@ pub const MAX_PART_BYTES: usize = 1 << 20;
 /// The largest [`State`], encoded.
 pub const MAX_STATE_BYTES: usize = 64 << 20;
 /// The most pages that one [`Record::Check`] covers.
-pub const MAX_CHECKED_PAGES: u32 = 1024;
+pub const MAX_CHECKED_PAGES: u32 = 2048;
 /// The most epochs in one [`Batch`].
 pub const MAX_BATCH_EPOCHS: u64 = 1 << 20;
 /// The most records in one [`Batch`]. A primary ships a batch at a third of this.

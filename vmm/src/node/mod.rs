@@ -17,6 +17,7 @@ mod sieve;
 mod tally;
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -53,7 +54,8 @@ use crate::{Error, EventKind};
 const MAX_WAITING_NOTES: usize = 256;
 /// Notes and reports that are taken up together share their acknowledgements.
 const BURST: usize = 32;
-const TICK: Duration = Duration::from_millis(100);
+/// Routine work is done at the first alarm in this span, which is usually a heartbeat's.
+const TICK: Range<Duration> = Duration::from_millis(80)..Duration::from_millis(120);
 
 /// A machine on this host, ready to be led or followed.
 pub(crate) struct Parts {
@@ -215,8 +217,8 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) async fn run(mut self) -> Result<Departure, Error> {
-        let mut tick_at = Instant::now();
-        let mut alarm = std::pin::pin!(tokio::time::sleep_until(tick_at.into()));
+        let mut tick = Instant::now()..Instant::now();
+        let mut alarm = std::pin::pin!(tokio::time::sleep_until(tick.end.into()));
         let (mut has_rung, mut generation) = (false, None);
         loop {
             self.settle();
@@ -229,7 +231,7 @@ impl<'a> Node<'a> {
             }
             // Most deadlines only ever move later, and an alarm that rings early does no harm.
             let due = self.replica.next_timeout().and_then(|due| self.origin.checked_add(due));
-            let due = due.map_or(tick_at, |due| due.min(tick_at)).into();
+            let due = due.map_or(tick.end, |due| due.min(tick.end)).into();
             if std::mem::take(&mut has_rung) || due < alarm.deadline() {
                 alarm.as_mut().reset(due);
             }
@@ -248,8 +250,9 @@ impl<'a> Node<'a> {
                     self.take_up_burst(MAX_WAITING_NOTES);
                     self.replica.set_progress(self.vcpu.shared.progress.load(Relaxed));
                     self.replica.handle_timeout(self.now());
-                    if Instant::now() >= tick_at {
-                        tick_at = Instant::now() + TICK;
+                    let now = Instant::now();
+                    if now >= tick.start {
+                        tick = now + TICK.start..now + TICK.end;
                         self.tick();
                     }
                 }

@@ -24,6 +24,7 @@ const INSTRUCTIONS_A_GLANCE: u64 = 32 << 10;
 const MAX_UNCERTAIN_AGE: u64 = 60_000_000_000;
 /// The guest waits while the I/O thread has this much to take up.
 const MAX_REPORTED_BYTES: usize = 8 << 20;
+const MAX_SLOWDOWN_SLEEP: Duration = Duration::from_millis(100);
 const BACKLOG_POLL: Duration = Duration::from_micros(200);
 
 fn guest_will_retry(driver_retries: bool, age: u64) -> bool {
@@ -208,7 +209,7 @@ impl<'a> Leader<'a> {
         self.stream.ship_if_due(self.vcpu, self.now)?;
         if self.slowdown > 0 {
             let ran = Duration::from_nanos(self.clock.nanos() - self.now);
-            std::thread::sleep((ran * self.slowdown).min(IDLE_WAKEUP));
+            std::thread::sleep((ran * self.slowdown).min(MAX_SLOWDOWN_SLEEP));
         }
         Ok(())
     }

@@ -38,8 +38,8 @@ use crate::engine::EnginePlan;
 use crate::meter::Meter;
 use crate::store::Recorder;
 
-/// The longest that the thread sleeps, so that its progress shows in every heartbeat.
-const IDLE_WAKEUP: Duration = Duration::from_millis(100);
+/// The longest that the thread sleeps, so that a healthy one never seems stuck.
+const IDLE_WAKEUP: Duration = Duration::from_millis(300);
 
 /// All that makes a machine.
 pub(crate) struct Blueprint {

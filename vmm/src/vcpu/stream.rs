@@ -25,7 +25,7 @@ const BATCH_INTERVAL: u64 = 8 * MILLISECOND;
 const MAX_BATCH_BYTES: usize = 1 << 20;
 /// How often the state and the next stretch of memory are compared, when busy and when idle.
 const CHECK_INTERVAL: u64 = 16 * MILLISECOND;
-const IDLE_CHECK_INTERVAL: u64 = 100 * MILLISECOND;
+const IDLE_CHECK_INTERVAL: u64 = 250 * MILLISECOND;
 /// The pace of the rolling comparison: 32 MiB a second.
 const NANOS_A_CHECKED_PAGE: u64 = 1000 * MILLISECOND / 8192;
 /// In checkpoint mode, when no output waits.
