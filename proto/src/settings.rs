@@ -42,7 +42,8 @@ pub enum EngineKind {
 pub struct Processor {
     pub engine: EngineKind,
     pub unit: Unit,
-    /// A hash of the processor's behaviour that the architecture leaves open.
+    /// A hash of the processor's behaviour that the architecture leaves open. `KvmFree` repeats no
+    /// instruction, and has the controls of speculation that its guest is offered instead.
     pub fingerprint: u64,
 }
 

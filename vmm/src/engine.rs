@@ -36,11 +36,11 @@ impl EnginePlan {
         Ok(Self::Kvm(kind, kvm::plan(counter).map_err(Error::failure)?))
     }
 
-    /// Also returns why, if the user left the choice to us.
+    /// Also returns why, if the user left the choice to us. `for_translator` is a reason to prefer it.
     pub(crate) fn choose(
         launch: &Launch,
         built_in: bool,
-        records: bool,
+        for_translator: Option<&str>,
     ) -> Result<(Self, Option<String>), Error> {
         let kind = match (launch.counter, launch.mode) {
             (CounterChoice::Step, _) => EngineKind::KvmStep,
@@ -54,7 +54,7 @@ impl EnginePlan {
             }
             EngineChoice::Translator => Ok((Self::Translator, None)),
             EngineChoice::Auto if !counter_named => {
-                let (plan, why) = Self::choose_freely(kind, launch.mode, built_in, records);
+                let (plan, why) = Self::choose_freely(kind, launch.mode, built_in, for_translator);
                 let why = format!("using {}: {why}", plan.name());
                 Ok((plan, Some(why)))
             }
@@ -69,12 +69,12 @@ impl EnginePlan {
         kind: EngineKind,
         mode: Mode,
         built_in: bool,
-        records: bool,
+        for_translator: Option<&str>,
     ) -> (Self, String) {
         let why_not = if mode == Mode::Hybrid {
             "hybrid mode needs its exact replay".into()
-        } else if records {
-            "a recording needs its exact replay".into()
+        } else if let Some(reason) = for_translator {
+            reason.into()
         } else if !kvm::is_hardware() {
             "this host has no hardware KVM".into()
         } else if mode == Mode::Lockstep && !built_in {
@@ -101,6 +101,7 @@ impl EnginePlan {
                  processor model, or --engine translator"
             )));
         }
+        check_controls(theirs, ours, other)?;
         // A backup that only stores checkpoints never repeats an instruction.
         if ours.fingerprint != theirs.fingerprint && description.mode != Mode::Checkpoint {
             return Err(Error::input(format!(
@@ -117,7 +118,11 @@ impl EnginePlan {
             Self::Translator => (EngineKind::Translator, Unit::Instructions),
             Self::Kvm(kind, plan) => (*kind, plan.unit()),
         };
-        Processor { engine, unit, fingerprint: translator::fingerprint() }
+        let fingerprint = match self {
+            Self::Kvm(EngineKind::KvmFree, plan) => plan.speculation_controls().into(),
+            _ => translator::fingerprint(),
+        };
+        Processor { engine, unit, fingerprint }
     }
 
     pub(crate) fn name(&self) -> String {
@@ -155,6 +160,23 @@ impl EnginePlan {
     }
 }
 
+/// Refuses to carry on a guest that may use a control of speculation that KVM lacks here, or that
+/// would find a new one after a reboot.
+pub(crate) fn check_controls(theirs: Processor, ours: Processor, other: &str) -> Result<(), Error> {
+    let controls =
+        |of: Processor| if of.engine == EngineKind::KvmFree { of.fingerprint } else { 0 };
+    let on_kvm = theirs.engine == EngineKind::KvmFree && ours.engine != EngineKind::Translator;
+    if on_kvm && controls(theirs) != controls(ours) {
+        return Err(Error::input(format!(
+            "KVM offers the speculation controls {:#x} here, and {:#x} on {other}; use hosts with \
+             like processors and kernels, or --engine translator",
+            controls(ours),
+            controls(theirs)
+        )));
+    }
+    Ok(())
+}
+
 /// The engine's spelling in events and in the status.
 pub(crate) fn label(kind: EngineKind) -> &'static str {
     match kind {
@@ -162,5 +184,18 @@ pub(crate) fn label(kind: EngineKind) -> &'static str {
         EngineKind::KvmStep => "kvm-step",
         EngineKind::KvmPmu => "kvm-pmu",
         EngineKind::KvmFree => "kvm",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_on_kvm_moves_only_to_the_same_controls_or_to_the_translator() {
+        let on = |engine, fingerprint| Processor { engine, unit: Unit::Uncounted, fingerprint };
+        let takes = |ours| check_controls(on(EngineKind::KvmFree, 3), ours, "there").is_ok();
+        assert!(takes(on(EngineKind::KvmFree, 3)) && takes(on(EngineKind::Translator, 9)));
+        assert!(!takes(on(EngineKind::KvmFree, 1)) && !takes(on(EngineKind::KvmPmu, 3)));
     }
 }

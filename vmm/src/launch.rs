@@ -12,7 +12,7 @@ use crate::config::{
     BUILT_IN_MEMORY_BYTES, Config, DEFAULT_MEMORY_BYTES, DiskConfig, Launch, NetConfig, Role,
     Source,
 };
-use crate::engine::EnginePlan;
+use crate::engine::{self, EnginePlan};
 use crate::storage::{Storage, Use};
 use crate::store::snapshot;
 use crate::vcpu::Blueprint;
@@ -23,7 +23,7 @@ pub(crate) struct Prepared {
     pub blueprint: Blueprint,
     pub plan: EnginePlan,
     pub storage: Storage,
-    /// Why this engine, if the user left the choice to us.
+    /// What the user should know about the engine, such as why we chose it.
     pub choice: Option<String>,
     pub source: Source,
 }
@@ -56,6 +56,7 @@ pub(crate) fn prepare(config: &Config, launch: &Launch) -> Result<Prepared, Erro
         return Err(Error::input(format!("a machine has at most {MAX_NICS} networks; give fewer")));
     }
 
+    let mut saved_on = None;
     let (mut spec, image, built_in, restored) = match &launch.source {
         Source::Boot { kernel, initramfs, cmdline, memory_bytes } => {
             let built_in = kernel.is_none();
@@ -79,12 +80,26 @@ pub(crate) fn prepare(config: &Config, launch: &Launch) -> Result<Prepared, Erro
                     path.display()
                 )));
             }
+            saved_on = Some(description.processor);
             (description.spec, image, description.built_in, Some((ram, state)))
         }
     };
 
-    let (plan, choice) = EnginePlan::choose(launch, built_in, config.record.is_some())?;
+    let was_translated = saved_on.is_some_and(|saved| saved.engine == EngineKind::Translator);
+    let for_translator = match was_translated {
+        true => Some("the snapshot was made on it"),
+        false => config.record.is_some().then_some("a recording needs its exact replay"),
+    };
+    let (plan, mut choice) = EnginePlan::choose(launch, built_in, for_translator)?;
     let processor = plan.processor();
+    if let Some(saved) = saved_on {
+        engine::check_controls(saved, processor, "the snapshot's host")?;
+    }
+    if was_translated && !built_in && processor.engine != EngineKind::Translator {
+        let warning = "this guest booted on the translator, so its defences against speculation \
+                       are off until it reboots";
+        choice = Some(warning.into());
+    }
     spec.epoch_length = launch.epoch_length.unwrap_or_else(|| plan.default_epoch_length());
     if restored.is_none() {
         spec.tsc_khz = plan.tsc_khz();

@@ -21,7 +21,7 @@ const STIBP: u32 = 1 << 27;
 const SSBD: u32 = 1 << 31;
 
 /// Bits of `EDX` in leaf 7.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Mitigations(u32);
 
 impl Mitigations {
@@ -37,8 +37,13 @@ impl Mitigations {
         Ok(Self(leaf.map_or(0, |leaf| leaf.edx & wanted)))
     }
 
+    /// Those that come with an MSR.
+    pub fn controls(self) -> u32 {
+        self.0 & (IBRS_IBPB | STIBP | SSBD)
+    }
+
     pub fn has_spec_ctrl(self) -> bool {
-        self.0 & (IBRS_IBPB | STIBP | SSBD) != 0
+        self.controls() != 0
     }
 }
 

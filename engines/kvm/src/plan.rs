@@ -1,12 +1,15 @@
 //! Decides, by testing the host, how the engine will end its epochs.
 
 use epoch::model::DEFAULT_TSC_KHZ;
+use epoch::{EngineError, Model, Ram};
 use proto::spec::Unit;
 
+use crate::cpuid::Mitigations;
+use crate::processor::Processor;
 use crate::selftest::{self, Findings};
-use crate::vcpu::Vcpu;
 use crate::{Result, failed, host, tsc};
 
+const TRIAL_MEMORY_BYTES: u64 = 2 << 20;
 /// Added to twice the worst skid that the self-test saw.
 const SPARE_MARGIN: u64 = 64;
 
@@ -25,6 +28,7 @@ pub enum Counter {
 pub struct Plan {
     pub(crate) method: Method,
     tsc_khz: u32,
+    mitigations: Mitigations,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,19 +41,31 @@ pub(crate) enum Method {
 /// Tests the host for `counter`. An error names the cause, the cure and the translator.
 pub fn plan(counter: Counter) -> Result<Plan> {
     let kvm = host::open_kvm()?;
-    let host_khz = || {
-        let vm = host::create_vm(&kvm)?;
-        tsc::host_khz(&mut Vcpu::new(vm.create_vcpu(0).map_err(failed("KVM_CREATE_VCPU"))?)?)
-    };
-    Ok(match counter {
-        Counter::Step => Plan { method: Method::Step, tsc_khz: DEFAULT_TSC_KHZ },
-        Counter::None => Plan { method: Method::Slice, tsc_khz: host_khz()? },
+    let (method, tsc_khz) = match counter {
+        Counter::Step => (Method::Step, DEFAULT_TSC_KHZ),
+        Counter::None => (Method::Slice, try_running_tsc(counter)?),
         Counter::Pmu => {
             let findings = selftest::run()?;
-            let tsc_khz = if findings.freezes_tsc { DEFAULT_TSC_KHZ } else { host_khz()? };
-            let margin = 2 * findings.skid + SPARE_MARGIN;
-            Plan { method: Method::Pmu { findings, margin }, tsc_khz }
+            let khz =
+                if findings.freezes_tsc { DEFAULT_TSC_KHZ } else { try_running_tsc(counter)? };
+            (Method::Pmu { findings, margin: 2 * findings.skid + SPARE_MARGIN }, khz)
         }
+    };
+    Ok(Plan { method, tsc_khz, mitigations: Mitigations::of_host(&kvm, counter != Counter::None)? })
+}
+
+/// Does all that comes before a guest's first instruction, and returns the host's TSC rate. A
+/// backup that only stores checkpoints would otherwise find an old kernel out at its takeover.
+fn try_running_tsc(counter: Counter) -> Result<u32> {
+    let trial = || {
+        let ram = Ram::new(TRIAL_MEMORY_BYTES).map_err(failed("mapping a trial's memory"))?;
+        let mut cpu = Processor::new(ram, Model::default(), counter)?;
+        let khz = tsc::host_khz(&mut cpu.vcpu)?;
+        tsc::Running::new(&mut cpu.vcpu, khz)?.start(&mut cpu.vcpu, 0).map(|()| khz)
+    };
+    trial().map_err(|error| match error {
+        EngineError::Unavailable(_) => error,
+        error => host::unavailable(error, "run a newer kernel"),
     })
 }
 
@@ -73,6 +89,11 @@ impl Plan {
     /// The TSC rate to give a new machine.
     pub fn tsc_khz(&self) -> u32 {
         self.tsc_khz
+    }
+
+    /// The controls of speculation that a guest is offered. It faults on a host that lacks one.
+    pub fn speculation_controls(&self) -> u32 {
+        self.mitigations.controls()
     }
 
     /// Whether every replica reads the same values from the TSC.
