@@ -35,6 +35,7 @@ fn abort_on_panic() {
 
 fn main() -> ExitCode {
     abort_on_panic();
+    host::signals::survive_file_size_limit();
     let result = args::parse(std::env::args_os().collect()).and_then(|command| {
         // One thread: the guest, its devices and the channel never wait for each other's wake-ups.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

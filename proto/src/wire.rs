@@ -29,7 +29,8 @@ pub enum Hello {
     /// A backup follows its machine to a new primary. [`Frame`]s follow.
     Resume { id: ReplicaId, machine: u64 },
     /// [`ToConsole`] and [`FromConsole`] follow. `from` is the first byte that the client lacks.
-    Console { session: u64, from: u64 },
+    /// A `lasting` client lives as long as the replica does, so its silence is only a pause.
+    Console { session: u64, from: u64, lasting: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -174,6 +175,8 @@ pub enum FromConsole {
     Typed(u64),
     /// The machine has ended, and all of its output has been sent.
     End,
+    /// The id of this run of the machine, to which offsets belong. Sent first.
+    Machine(u64),
 }
 
 /// An entry that goes to several backups without being copied.

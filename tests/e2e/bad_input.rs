@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::harness::{BuiltIn, Linux, Scene, text};
+use crate::harness::{BuiltIn, LONG_TIMEOUT, Linux, Scene, text};
 
 fn contents(scene: &Scene) -> BTreeMap<std::path::PathBuf, Option<Vec<u8>>> {
     let paths = std::fs::read_dir(scene.folder()).unwrap().map(|entry| entry.unwrap().path());
@@ -67,7 +67,9 @@ fn a_bad_disk_is_refused() {
     std::fs::write(scene.path("image.qcow2"), qcow2).unwrap();
     refused(&scene, "--disk image.qcow2", &["qcow2", "qemu-img convert"]);
     // The same bytes may be a guest's own, and then a joiner must take them too.
-    scene.start("raw", "pair --disk image.qcow2,format=raw").finish_in_agreement();
+    scene
+        .start("raw", &format!("pair --disk image.qcow2,format=raw {LONG_TIMEOUT}"))
+        .finish_in_agreement();
     std::fs::write(scene.path("ragged"), [0; 1000]).unwrap();
     refused(&scene, "--disk ragged", &["multiple of 512", "truncate"]);
     refused(&scene, "--disk absent", &["absent", "does not exist"]);
@@ -79,8 +81,10 @@ fn a_bad_disk_is_refused() {
 fn a_disk_that_another_machine_has_open_is_refused_even_during_a_takeover() {
     let (theirs, ours) = (Scene::new(), Scene::new());
     let guest = BuiltIn::new(&theirs, guests::Workload::Read, 1 << 50, 1);
-    let pair =
-        theirs.start("pair", &format!("pair {} --disk disk.img --disk-delay 5ms", guest.flags()));
+    let pair = theirs.start(
+        "pair",
+        &format!("pair {} --disk disk.img --disk-delay 5ms {LONG_TIMEOUT}", guest.flags()),
+    );
     pair.wait_event("started", 1);
     let flags = format!("--disk '{}'", theirs.path("disk.img").display());
     refused(&ours, &flags, &["open in another machine"]);
@@ -93,7 +97,7 @@ fn a_copy_of_a_shared_disk_is_refused() {
     let scene = Scene::new();
     let guest = BuiltIn::new(&scene, guests::Workload::Read, 1 << 50, 1);
     std::fs::copy(scene.path("disk.img"), scene.path("copy.img")).unwrap();
-    let flags = format!("{} --disk disk.img --disk-delay 5ms", guest.flags());
+    let flags = format!("{} --disk disk.img --disk-delay 5ms {LONG_TIMEOUT}", guest.flags());
     let (primary, address) = scene.primary("primary", &flags);
     let backup = scene.backup("backup", &address, "--disk copy.img");
     assert_eq!(backup.wait().code(), Some(2));

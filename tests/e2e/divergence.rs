@@ -16,6 +16,11 @@ fn what(pair: &Process, count: usize) -> String {
     event["what"].as_str().unwrap().into()
 }
 
+/// The guest's first instructions set its registers, and would undo a fault.
+fn await_boot(replica: &Process) {
+    replica.wait_for("its boot", || (replica.status()["epoch"].as_u64() > Some(10)).then_some(()));
+}
+
 #[test]
 fn a_flipped_bit_is_reported_and_the_backup_is_rebuilt() {
     let scene = Scene::new();
@@ -67,6 +72,7 @@ fn a_backup_that_differs_from_what_was_released_never_takes_over() {
     let (primary, address) = scene.primary("primary", &format!("{} {LONG_TIMEOUT}", guest.flags()));
     let backup = scene.backup("backup", &address, "--allow-faults");
     primary.wait_event("protected", 1);
+    await_boot(&backup);
     // With no arbiter the primary cannot drop it, so the record goes on naming the backup.
     std::fs::rename(scene.path("arbiter"), scene.path("away")).unwrap();
     backup.ask("inject register rsp 40");
@@ -75,8 +81,6 @@ fn a_backup_that_differs_from_what_was_released_never_takes_over() {
     primary.wait();
     std::fs::rename(scene.path("away"), scene.path("arbiter")).unwrap();
     backup.wait_message("joining again");
-    backup.signal(Signal::TERM);
-    backup.wait();
     assert!(backup.events("takeover").is_empty());
 }
 
@@ -84,7 +88,7 @@ fn a_backup_that_differs_from_what_was_released_never_takes_over() {
 const FAULTS: [&str; 6] = [
     "register rsp 5 --replica backup",
     "used-memory 77777 --replica backup",
-    "tsc 50ms --replica backup",
+    "tsc 10s --replica backup",
     "code 9 --replica backup",
     "memory 50331648 1 --replica backup",
     "register xmm3 1 --replica primary",
@@ -97,7 +101,7 @@ fn verified_lockstep_repairs_a_backup_in_place() {
     let flags = format!("--verified --allow-faults {LONG_TIMEOUT}");
     let pair = scene.start("pair", &format!("pair {} {flags}", guest.flags()));
     pair.wait_event("started", 1);
-    for (count, fault) in (1..).zip([FAULTS[0], FAULTS[2], FAULTS[4], FAULTS[5]]) {
+    for (count, fault) in (1..).zip([FAULTS[4], FAULTS[0], FAULTS[2], FAULTS[5]]) {
         pair.ask(&format!("inject {fault}"));
         pair.wait_event("repaired", count);
     }
@@ -137,7 +141,7 @@ fn a_kill_around_a_repair_contradicts_nothing() {
             .start("pair", &format!("pair {} {flags} {LONG_TIMEOUT} --no-respawn", guest.flags()));
         pair.wait_console("write 3/");
         // The rolling comparison of memory may need longer than this guest lives to find a page.
-        let fault = ["register xmm1 7", "tsc 30ms", "memory 50331648 1"][seed as usize % 3];
+        let fault = ["register xmm1 7", "tsc 10s", "memory 50331648 1"][seed as usize % 3];
         pair.ask(&format!("inject {fault} --replica backup"));
         match (seed / 3 % 3, seed % 3) {
             (0, _) | (_, 2) => sleep_up_to(&mut random, 25),

@@ -30,7 +30,7 @@ fn backups_that_join_linux_at_seeded_epochs_match_to_the_bit() {
                 assert_eq!(digest(backup.finish()), digest(primary.finish()));
             } else {
                 backup.signal(Signal::TERM);
-                backup.finish();
+                backup.leave();
             }
             assert!(backup.events("diverged").is_empty(), "seed {seed}, backup {count}");
         }

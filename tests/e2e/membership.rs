@@ -183,3 +183,16 @@ fn a_switchover_leaves_no_request_uncertain() {
         guest.check_disk(&scene.path("disk.img"));
     }
 }
+
+#[test]
+fn a_console_does_not_take_a_restarted_machine_for_the_one_that_it_followed() {
+    let (scene, flags) = (Scene::new(), "--workload read --rounds 100 --disk-delay 300ms --wait 0");
+    let (first, address) = scene.primary("first", flags);
+    let console = scene.start("console", &format!("console {address} --patience 3m"));
+    console.wait_console("read 5/");
+    first.signal(Signal::KILL);
+    first.wait();
+    let line = format!("primary --listen {address} {} {flags}", scene.arbiter());
+    let _second = scene.start("second", &line);
+    stops_saying(&console, "runs a new machine");
+}

@@ -119,12 +119,6 @@ fn no_write_completes_without_a_copy_until_the_arbiter_knows_it_is_stale() {
     guest.check_disk(&scene.path("disk.img"));
 }
 
-/// A replica that survives [`break_disks`].
-fn start_limitable(scene: &Scene, name: &str, line: &str) -> Process {
-    let ignoring = "-c 'trap \"\" XFSZ; exec \"$0\" \"$@\"'";
-    Process::start(scene, name, scene.command("sh", &format!("{ignoring} '{BINARY}' {line}")))
-}
-
 /// Makes all but the first few blocks of its files fail to be written.
 fn break_disks(scene: &Scene, replica: &Process) {
     scene.tool("prlimit", &format!("--pid {} --fsize=65536", replica.pid()));
@@ -136,8 +130,7 @@ fn a_backup_whose_copy_takes_no_writes_is_dropped() {
     let guest = BuiltIn::new(&scene, Workload::Write, 200, 1);
     let flags = "--disk disk.img,mode=mirror --disk-delay 5ms --wait 3m --timeout 5s";
     let (primary, address) = scene.primary("primary", &format!("{} {flags}", guest.flags()));
-    let backup =
-        start_limitable(&scene, "backup", &format!("backup --primary {address} --disk copy.img"));
+    let backup = scene.start("backup", &format!("backup --primary {address} --disk copy.img"));
     primary.wait_event("protected", 1);
     break_disks(&scene, &backup);
 
@@ -154,7 +147,7 @@ fn a_primary_that_has_lost_its_copy_for_good_hands_over() {
     let flags = format!("--disk disk.img,mode=mirror --disk-delay 5ms --wait 3m {LONG_TIMEOUT}");
     let line =
         format!("primary --listen 127.0.0.1:0 {} {} {flags}", scene.arbiter(), guest.flags());
-    let primary = start_limitable(&scene, "primary", &line);
+    let primary = scene.start("primary", &line);
     let backup = scene.backup("backup", &primary.address(), "--disk copy.img");
     primary.wait_console("write 10/");
     break_disks(&scene, &primary);

@@ -127,6 +127,7 @@ pub(crate) fn check_copies(record: &Record, storage: &Storage) -> Result<(), Err
              with mode=mirror, or start a new machine with another --name"
         )));
     }
+    let mut stale = None;
     for (position, (_, disk)) in storage.mirrors().enumerate() {
         let copy = Sidecar::read(disk.path()).map_err(Error::input)?.and_then(|found| found.copy);
         let holders = || members(record).filter(|member| member.copies.get(position).is_some());
@@ -135,20 +136,20 @@ pub(crate) fn check_copies(record: &Record, storage: &Storage) -> Result<(), Err
         }
         let current = holders().map(describe).collect::<Vec<_>>().join(" and by ");
         let path = disk.path().display();
-        return Err(Error::Input(match copy {
-            Some(_) => format!(
-                "{path} is a stale copy: the current one was last used by {current}; start the \
-                 primary there, and this host as its backup"
-            ),
-            // It may hold what no copy has, so nobody is told to overwrite it.
-            None => format!(
+        // It may hold what no copy has, so this goes before any advice to join as a backup.
+        if copy.is_none() {
+            return Err(Error::input(format!(
                 "{path} is new, or was replaced or moved, and may be stale: the current copy was \
                  last used by {current}; start the primary there, or give another --name to start \
                  a new machine from this file"
-            ),
-        }));
+            )));
+        }
+        stale.get_or_insert(Error::input(format!(
+            "{path} is a stale copy: the current one was last used by {current}; start the primary \
+             there, and this host as its backup"
+        )));
     }
-    Ok(())
+    stale.map_or(Ok(()), Err)
 }
 
 pub(crate) fn describe(member: &Member) -> String {

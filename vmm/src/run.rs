@@ -108,7 +108,7 @@ async fn lead(
     storage.become_writer().await?;
     let (court, record) = match arbitration {
         Some((court, old)) => {
-            me.copies = storage.claim_copies(storage.name_mirrors()?)?;
+            me.copies = storage.originate_copies()?;
             let record = court.claim(old.as_ref(), me.clone()).await?;
             (Some(court), record)
         }

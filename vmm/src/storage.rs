@@ -109,17 +109,15 @@ impl Storage {
         self.mirror(index).filter(allowed).ok_or_else(refusal)
     }
 
-    /// For a new primary: the name of each mirrored disk, made up if it has none.
-    pub(crate) fn name_mirrors(&self) -> Result<Vec<MirrorId>, Error> {
-        let name = |(_, disk): (u8, &Disk)| match Sidecar::read(disk.path()) {
-            Ok(Some(sidecar)) => Ok(sidecar.mirror),
-            Ok(None) => host::random_u64().map(MirrorId),
-            Err(error) => Err(Error::input(error)),
-        };
-        self.mirrors().map(name).collect()
+    /// For a new primary. Returns the names of this host's copies, in the order of the disks.
+    pub(crate) fn originate_copies(&mut self) -> Result<Vec<CopyId>, Error> {
+        let names = self.mirrors().map(|(_, disk)| Sidecar::originate(disk.path()));
+        let copies;
+        (copies, self.mirror_ids) = names.collect::<Result<_, _>>().map_err(Error::input)?;
+        Ok(copies)
     }
 
-    /// Makes this host's files copies of these disks, and returns the copies' names.
+    /// The same for a joiner, whose files become copies of these disks.
     pub(crate) fn claim_copies(&mut self, ids: Vec<MirrorId>) -> Result<Vec<CopyId>, Error> {
         if ids.len() != self.mirrors().count() {
             return Err(Error::failure("the primary does not name each of its mirrored disks"));

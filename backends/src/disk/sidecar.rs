@@ -51,8 +51,13 @@ impl Sidecar {
         read(disk).map_err(|problem| Error { path: disk.into(), problem })
     }
 
-    /// Names `disk` as a copy of `mirror`, unless it is a copy of another. One that has an id keeps
-    /// it. Call this with the disk open, whose lock keeps other machines from doing the same.
+    /// For a new primary, whose file becomes the first copy of a new disk unless it is a copy
+    /// already. Call this and `claim` with the disk open, whose lock keeps other machines out.
+    pub fn originate(disk: &Path) -> Result<(CopyId, MirrorId), Error> {
+        originate(disk).map_err(|problem| Error { path: disk.into(), problem })
+    }
+
+    /// For a joiner, whose file becomes a copy of `mirror` unless it belongs to another disk.
     pub fn claim(disk: &Path, mirror: MirrorId) -> Result<CopyId, Error> {
         claim(disk, mirror).map_err(|problem| Error { path: disk.into(), problem })
     }
@@ -64,10 +69,23 @@ fn read(disk: &Path) -> Result<Option<Sidecar>, Problem> {
 }
 
 fn claim(disk: &Path, mirror: MirrorId) -> Result<CopyId, Problem> {
-    let path = locate(disk)?;
-    if let Some(Sidecar { copy: Some(copy), mirror: known }) = read(disk)? {
-        return if known == mirror { Ok(copy) } else { Err(Problem::OtherMirror(path)) };
+    match read(disk)? {
+        Some(found) if found.mirror != mirror => Err(Problem::OtherMirror(locate(disk)?)),
+        Some(Sidecar { copy: Some(copy), .. }) => Ok(copy),
+        _ => create(disk, mirror),
     }
+}
+
+fn originate(disk: &Path) -> Result<(CopyId, MirrorId), Problem> {
+    if let Some(Sidecar { copy: Some(copy), mirror }) = read(disk)? {
+        return Ok((copy, mirror));
+    }
+    let mirror = MirrorId(host::random());
+    Ok((create(disk, mirror)?, mirror))
+}
+
+fn create(disk: &Path, mirror: MirrorId) -> Result<CopyId, Problem> {
+    let path = locate(disk)?;
     let (copy, file) = (CopyId(host::random()), fingerprint(disk)?);
     let stored = store(&path, &Stored { version: VERSION, copy, mirror, file });
     stored.map(|()| copy).map_err(|cause| Problem::SidecarIo(path, cause))

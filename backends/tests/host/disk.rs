@@ -174,24 +174,27 @@ async fn hashes_depend_on_content_and_not_on_holes() {
 
 #[test]
 fn a_copy_id_stays_with_one_file_and_one_disk() {
-    let ((folder, path), mirror) = (image(512), MirrorId(1));
+    let (folder, path) = image(512);
     let sidecar = path.with_added_extension("understudy");
     assert_eq!(Sidecar::read(&path).unwrap(), None);
-    let first = Sidecar::claim(&path, mirror).unwrap();
+    let (first, mirror) = Sidecar::originate(&path).unwrap();
+    assert_eq!(Sidecar::originate(&path).unwrap(), (first, mirror));
     fs::write(&path, [1; 512]).unwrap();
     let link = folder.path().join("link.img");
     std::os::unix::fs::symlink(&path, &link).unwrap();
     assert_eq!(Sidecar::claim(&link, mirror).unwrap(), first);
-    let other = Sidecar::claim(&path, MirrorId(2)).unwrap_err();
-    assert!(matches!(other.problem, Problem::OtherMirror(_)));
 
     let copy = folder.path().join("copy.img");
     fs::copy(&path, &copy).unwrap();
     fs::copy(&sidecar, copy.with_added_extension("understudy")).unwrap();
+    for file in [&path, &copy] {
+        let other = Sidecar::claim(file, MirrorId(!mirror.0)).unwrap_err();
+        assert!(matches!(other.problem, Problem::OtherMirror(_)));
+    }
     assert_ne!(Sidecar::claim(&copy, mirror).unwrap(), first);
     fs::rename(&copy, &path).unwrap();
     assert_eq!(Sidecar::read(&path).unwrap(), Some(Sidecar { copy: None, mirror }));
-    assert_ne!(Sidecar::claim(&path, mirror).unwrap(), first);
+    assert_ne!(Sidecar::originate(&path).unwrap().1, mirror);
 
     let problem = |text| {
         fs::write(&sidecar, text).unwrap();

@@ -39,7 +39,7 @@ impl Console {
             };
             // A client that fails shows as a console that is cut short.
             let _ = tokio::join!(
-                vmm::follow_console(addresses, key.as_deref(), pipes, FOREVER),
+                vmm::follow_console(addresses, key.as_deref(), pipes, Some(FOREVER)),
                 record
             );
         });

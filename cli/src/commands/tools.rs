@@ -48,7 +48,7 @@ pub async fn console(flags: ConsoleFlags) -> Result<(), Error> {
     }
     let (_sender, addresses) = tokio::sync::watch::channel(flags.addresses);
     let result = tokio::select! {
-        result = vmm::follow_console(addresses, flags.key.as_deref(), pipes, flags.patience) => result,
+        result = vmm::follow_console(addresses, flags.key.as_deref(), pipes, Some(flags.patience)) => result,
         () = console.quit() => return Ok(()),
         () = signals.next() => return Ok(()),
     };

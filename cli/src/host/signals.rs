@@ -32,6 +32,12 @@ impl Signals {
     }
 }
 
+/// Makes a write beyond `ulimit -f` fail like any other, instead of ending the process.
+pub fn survive_file_size_limit() {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
 fn is_ignored(signal: c_int) -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {

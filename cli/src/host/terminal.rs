@@ -10,16 +10,21 @@ use rustix::stdio::stdin;
 use rustix::termios::{self, OptionalActions, Termios};
 
 /// Signals that end a process and that nothing else here answers. A panic ends in SIGABRT.
-const FATAL_SIGNALS: [c_int; 10] = [
+const FATAL_SIGNALS: [c_int; 15] = [
     libc::SIGABRT,
     libc::SIGALRM,
     libc::SIGBUS,
     libc::SIGFPE,
     libc::SIGILL,
+    libc::SIGIO,
+    libc::SIGPROF,
+    libc::SIGPWR,
     libc::SIGSEGV,
     libc::SIGSYS,
+    libc::SIGTRAP,
     libc::SIGUSR1,
     libc::SIGUSR2,
+    libc::SIGVTALRM,
     libc::SIGXCPU,
 ];
 

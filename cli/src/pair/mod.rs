@@ -113,7 +113,7 @@ fn follow(
     key: Option<PathBuf>,
     pipes: ConsolePipes,
 ) -> JoinHandle<Result<(), Error>> {
-    spawn_local(async move { vmm::follow_console(addresses, key.as_deref(), pipes, FOREVER).await })
+    spawn_local(async move { vmm::follow_console(addresses, key.as_deref(), pipes, None).await })
 }
 
 /// Lets the console print what the replicas sent before they ended.

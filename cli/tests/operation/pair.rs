@@ -93,7 +93,7 @@ fn a_stale_mirror_is_passed_over_for_the_current_one() {
 #[test]
 fn an_image_that_took_a_mirrors_place_is_never_overwritten() {
     let place = Place::new();
-    let line = format!("pair {PATIENT} --rounds 1 --disk disk,mode=mirror");
+    let line = format!("pair {PATIENT} --engine translator --rounds 1 --disk disk,mode=mirror");
     place.write("disk", [b'a'; 4096]);
     place.succeed(&line);
     place.refuse("run --disk disk,mode=mirror", 2, "use `pair`");
@@ -107,8 +107,28 @@ fn an_image_that_took_a_mirrors_place_is_never_overwritten() {
         place.refuse(&line, 2, "give another --name");
         assert_eq!(letters(), ['b', 'a']);
     }
+    let refusal = place.command(&format!("{line} --name second")).output().unwrap();
+    assert_eq!(refusal.status.code(), Some(2));
+    assert!(text(&refusal.stderr).ends_with("mirror1.understudy to have it overwritten\n"));
+    assert_eq!(letters(), ['b', 'a']);
+    fs::remove_file(place.path("disk.mirror1.understudy")).unwrap();
     place.succeed(&format!("{line} --name second"));
     assert_eq!(letters(), ['b', 'b']);
+}
+
+#[test]
+fn a_replaced_image_is_noticed_behind_a_stale_one() {
+    let place = Place::new();
+    ["one", "two", "restored"].iter().for_each(|name| place.write(name, [name.len() as u8; 512]));
+    let disks = "--disk one,mode=mirror --disk two,mode=mirror";
+    let line = format!("pair {PATIENT} --rounds 1G {disks} --no-respawn");
+    let mut machine = place.start(&line);
+    send(pid(&machine.event("protected", 1)["primary_pid"]), Signal::KILL);
+    machine.event("takeover", 1);
+    place.succeed("stop --api-socket api");
+    machine.ends_well();
+    fs::rename(place.path("restored"), place.path("two")).unwrap();
+    place.refuse(&line, 2, "two is new, or was replaced");
 }
 
 /// The supervisor sleeps through two takeovers, and then hears of them in either order.
@@ -130,6 +150,8 @@ fn a_takeover_that_is_reported_late_does_not_depose_its_successor() {
         machine.signal(Signal::CONT);
         eventually("both to be reaped", || (place.events("replica_exit").len() >= 2).then_some(()));
         assert_eq!(place.status()["takeovers"], 2);
+        let last = place.events("takeover").pop().unwrap();
+        assert_eq!(last["primary_pid"], place.status()["pid"]);
         place.succeed("stop --api-socket api");
         machine.ends_well();
     }

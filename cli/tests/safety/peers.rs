@@ -58,7 +58,9 @@ async fn pester(hosts: &Hosts, address: &str, seed: u64, machine: &mut u64) -> O
     let id = ReplicaId(seed);
     match noise.rng.u8(..6) {
         0 => {
-            writer.queue(&Hello::Console { session: seed % 3, from: noise.number() }).ok()?;
+            writer
+                .queue(&Hello::Console { session: seed % 3, from: noise.number(), lasting: false })
+                .ok()?;
             (0..8).try_for_each(|_| writer.queue(&noise.keys())).ok()?;
             writer.flush().await.ok()?;
             return timeout(LULL, reader.recv::<FromConsole>()).await.ok().map(drop);

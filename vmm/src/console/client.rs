@@ -72,7 +72,7 @@ impl Tape {
                 self.typed += count;
             }
             FromConsole::End => self.ended = true,
-            FromConsole::Members(_) => {}
+            FromConsole::Members(_) | FromConsole::Machine(_) => {}
         }
     }
 
@@ -151,6 +151,7 @@ async fn keep_connected(
     address: String,
     key: Option<Key>,
     session: u64,
+    lasting: bool,
     shown: watch::Receiver<u64>,
     news: mpsc::Sender<(String, News)>,
 ) {
@@ -158,7 +159,7 @@ async fn keep_connected(
     let converse = async || -> Result<(), transport::Error> {
         let (mut reader, mut writer) = transport::connect(&address, key.as_ref()).await?.split();
         let from = *shown.borrow();
-        writer.queue(&Hello::Console { session, from })?;
+        writer.queue(&Hello::Console { session, from, lasting })?;
         let (sender, mut outgoing) = mpsc::unbounded_channel();
         tell(News::Connected(sender)).await;
         let write = async {
@@ -192,16 +193,18 @@ async fn keep_connected(
 /// Follows a machine's console from host to host, until the machine has ended.
 ///
 /// The replicas' own word on each other adds to `addresses`. It is an error if none of them
-/// answers for `patience`, or if one refuses the key.
+/// answers for `patience`, if one refuses the key, or if one runs another machine. A caller whose
+/// replicas end with it gives no `patience`, and then they wait for it however long it is paused.
 pub async fn follow_console(
     mut addresses: watch::Receiver<Vec<String>>,
     key: Option<&Path>,
     pipes: ConsolePipes,
-    patience: Duration,
+    patience: Option<Duration>,
 ) -> Result<(), Error> {
     let key = key.map(Key::load).transpose().map_err(Error::input)?;
     let session = host::random_u64()?;
-    let mut tape = Tape::new(pipes, 0);
+    let (lasting, patience) = (patience.is_none(), patience.unwrap_or(Duration::MAX));
+    let (mut tape, mut machine) = (Tape::new(pipes, 0), None);
     let (shown, _) = watch::channel(0);
     let (sender, mut news) = mpsc::channel(64);
     let (mut tasks, mut dialers) = (JoinSet::new(), HashMap::new());
@@ -226,7 +229,7 @@ pub async fn follow_console(
             for address in wanted {
                 dialers.entry(address.clone()).or_insert_with(|| {
                     let (key, shown, sender) = (key.clone(), shown.subscribe(), sender.clone());
-                    tasks.spawn(keep_connected(address, key, session, shown, sender))
+                    tasks.spawn(keep_connected(address, key, session, lasting, shown, sender))
                 });
             }
         }
@@ -237,6 +240,11 @@ pub async fn follow_console(
                 News::Connected(messages) => {
                     peers.insert(address, Peer { messages, keys_sent: None });
                     acknowledge = true;
+                }
+                News::Message(FromConsole::Machine(id)) if *machine.get_or_insert(id) != id => {
+                    tape.finish().await;
+                    let (address, cure) = (address.escape_debug(), "connect again to follow that one");
+                    return Err(Error::failure(format!("{address} runs a new machine; {cure}")));
                 }
                 News::Message(message) => {
                     (heard_at, ever_heard) = (Instant::now(), true);
@@ -258,7 +266,8 @@ pub async fn follow_console(
             shown = tape.pump() => acknowledge = shown,
             _ = heartbeat.tick() => {
                 acknowledge = true;
-                if heard_at.elapsed() > patience + if peers.is_empty() { Duration::ZERO } else { SILENCE } {
+                let extra = if peers.is_empty() { Duration::ZERO } else { SILENCE };
+                if heard_at.elapsed() > patience.saturating_add(extra) {
                     tape.finish().await;
                     let cause = last_error.map(|error| format!(": {error}")).unwrap_or_default();
                     return Err(Error::failure(format!("no replica of the machine answers{cause}")));

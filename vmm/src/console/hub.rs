@@ -15,7 +15,7 @@ use crate::vcpu::{Arrival, Lead, Shared};
 const MAX_CLIENTS: usize = 16;
 /// More messages than a client's window and its silence can queue.
 const MAX_QUEUED: usize = 2 * CONSOLE_WINDOW as usize;
-/// How long output is kept for a client that is expected, and has not connected yet.
+/// How long output is kept after a takeover for a client that has not connected yet.
 const GRACE: Duration = Duration::from_secs(10);
 /// The same for one whose connection has ended. It may have left for good, so this is short.
 const REDIAL_GRACE: Duration = Duration::from_secs(3);
@@ -24,10 +24,19 @@ const REDIAL_GRACE: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SessionId(u64);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// In this process.
+    Local,
+    Remote,
+    /// Remote, but never given up for its silence.
+    Lasting,
+}
+
 struct Client {
     messages: mpsc::Sender<FromConsole>,
     session: u64,
-    remote: bool,
+    reach: Reach,
     sent: u64,
     shown: u64,
     /// The offsets of its keys that were taken and are not yet acknowledged.
@@ -36,6 +45,7 @@ struct Client {
 }
 
 pub(crate) struct Hub {
+    machine: u64,
     shared: Arc<Shared>,
     clients: HashMap<SessionId, Client>,
     next_id: u64,
@@ -45,11 +55,15 @@ pub(crate) struct Hub {
     /// A client that should connect: what it has been shown, and how long it is awaited.
     expected: Option<(u64, Instant)>,
     members: Vec<String>,
-    reported: Shown,
+    reported: Option<Shown>,
     heartbeat_at: Instant,
 }
 
 impl Client {
+    fn is_remote(&self) -> bool {
+        self.reach != Reach::Local
+    }
+
     fn send(&self, message: FromConsole) {
         // A client that is gone, or reads nothing, is dropped at the next heartbeat.
         let _ = self.messages.try_send(message);
@@ -57,8 +71,9 @@ impl Client {
 }
 
 impl Hub {
-    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+    pub(crate) fn new(machine: u64, shared: Arc<Shared>) -> Self {
         Self {
+            machine,
             shared,
             clients: HashMap::new(),
             next_id: 0,
@@ -66,18 +81,27 @@ impl Hub {
             released: 0,
             expected: None,
             members: Vec::new(),
-            reported: Shown::default(),
+            reported: None,
             heartbeat_at: Instant::now(),
         }
     }
 
+    /// For a machine's first primary, which waits without limit for a client that is expected.
+    pub(crate) fn begin(&mut self, shown: Shown) {
+        self.start_serving(shown, Duration::from_secs(u32::MAX.into()));
+    }
+
     /// `shown` is how far the last primary's readers had come.
     pub(crate) fn go_live(&mut self, shown: Shown) {
+        self.start_serving(shown, GRACE);
+    }
+
+    fn start_serving(&mut self, shown: Shown, grace: Duration) {
         self.live = true;
         self.released = self.released.max(shown.offset);
-        self.reported = shown;
-        if shown.followed && !self.clients.values().any(|client| client.remote) {
-            self.expected = Some((shown.offset, Instant::now() + GRACE));
+        self.reported = None;
+        if shown.followed && !self.clients.values().any(Client::is_remote) {
+            self.expected = Some((shown.offset, Instant::now() + grace));
         }
         self.clients.values().for_each(|client| client.send(FromConsole::Live));
         self.serve();
@@ -88,7 +112,7 @@ impl Hub {
         &mut self,
         session: u64,
         from: u64,
-        remote: bool,
+        reach: Reach,
     ) -> Option<(SessionId, mpsc::Receiver<FromConsole>)> {
         if self.clients.len() >= MAX_CLIENTS {
             return None;
@@ -96,12 +120,13 @@ impl Hub {
         let (messages, receiver) = mpsc::channel(MAX_QUEUED);
         let heard_at = Instant::now();
         let client =
-            Client { messages, session, remote, sent: from, shown: from, keys: None, heard_at };
+            Client { messages, session, reach, sent: from, shown: from, keys: None, heard_at };
+        client.send(FromConsole::Machine(self.machine));
         client.send(FromConsole::Members(self.members.clone()));
         if self.live {
             client.send(FromConsole::Live);
         }
-        if remote {
+        if client.is_remote() {
             self.expected = None;
         }
         self.next_id += 1;
@@ -111,7 +136,9 @@ impl Hub {
     }
 
     pub(crate) fn detach(&mut self, id: SessionId) {
-        if let Some(client) = self.clients.remove(&id).filter(|client| client.remote && self.live) {
+        if let Some(client) =
+            self.clients.remove(&id).filter(|client| client.is_remote() && self.live)
+        {
             // Its link may only have broken: the machine must not end before it has dialled again.
             let (shown, until) = (client.shown, Instant::now() + REDIAL_GRACE);
             let (earlier, later) = self.expected.unwrap_or((shown, until));
@@ -178,11 +205,14 @@ impl Hub {
             // Silence counts only while this process itself was running.
             let late = now - self.heartbeat_at > HEARTBEAT;
             self.heartbeat_at = now + HEARTBEAT;
-            for client in self.clients.values_mut().filter(|client| late || !client.remote) {
-                client.heard_at = now;
+            let mut silent = Vec::new();
+            for (&id, client) in &mut self.clients {
+                if late || client.reach != Reach::Remote {
+                    client.heard_at = now;
+                }
+                silent.extend((now >= client.heard_at + SILENCE).then_some(id));
             }
-            self.clients
-                .retain(|_, client| now.saturating_duration_since(client.heard_at) < SILENCE);
+            silent.into_iter().for_each(|id| self.detach(id));
             self.send_members();
         }
         self.serve();
@@ -204,9 +234,9 @@ impl Hub {
             }
         }
         drop(ring);
-        let followed = self.expected.is_some() || self.clients.values().any(|client| client.remote);
+        let followed = self.expected.is_some() || self.clients.values().any(Client::is_remote);
         let shown = Shown { offset: self.slowest(), followed };
-        if std::mem::replace(&mut self.reported, shown) != shown {
+        if self.reported.replace(shown) != Some(shown) {
             self.shared.lead(Lead::Shown(shown));
         }
     }
@@ -241,15 +271,15 @@ mod tests {
 
     #[test]
     fn output_waits_a_while_for_a_client_whose_link_broke() {
-        let mut hub = Hub::new(Arc::default());
+        let mut hub = Hub::new(1, Arc::default());
         hub.go_live(Shown::default());
-        let (first, _messages) = hub.attach(1, 0, true).unwrap();
+        let (first, _messages) = hub.attach(1, 0, Reach::Remote).unwrap();
         hub.detach(first);
         hub.shared.console().write(0, b"last words", 0);
         hub.release(10);
         assert!(!hub.is_drained());
 
-        let (second, _messages) = hub.attach(1, 0, true).unwrap();
+        let (second, _messages) = hub.attach(1, 0, Reach::Remote).unwrap();
         hub.handle(second, ToConsole::Shown(10));
         assert!(hub.is_drained());
 
@@ -258,5 +288,22 @@ mod tests {
         hub.release(17);
         hub.tick(Instant::now() + REDIAL_GRACE);
         assert!(hub.is_drained());
+    }
+
+    /// Whether the hub still keeps its output after a minute in which `reach` has said nothing.
+    fn waits(expected: bool, reach: Option<Reach>) -> bool {
+        let (mut hub, start) = (Hub::new(1, Arc::default()), Instant::now());
+        hub.begin(Shown { offset: 0, followed: expected });
+        let _client = reach.map(|reach| hub.attach(1, 0, reach));
+        hub.shared.console().write(0, b"unread", 0);
+        hub.release(6);
+        (1..60).for_each(|second| hub.tick(start + Duration::from_secs(second)));
+        !hub.is_drained()
+    }
+
+    #[test]
+    fn only_a_first_reader_or_a_lasting_one_is_awaited_for_ever() {
+        assert!(waits(true, None) && waits(false, Some(Reach::Lasting)));
+        assert!(!waits(false, None) && !waits(true, Some(Reach::Remote)));
     }
 }

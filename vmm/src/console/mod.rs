@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use client::follow_console;
 pub(crate) use client::serve_pipes;
-pub(crate) use hub::{Hub, SessionId};
+pub(crate) use hub::{Hub, Reach, SessionId};
 pub(crate) use ring::Ring;
 
 /// Both ends of a connection speak at least this often.

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use transport::{Reader, Writer};
 
 use super::{Node, Note, Notes};
-use crate::console::{SessionId, serve_pipes};
+use crate::console::{Reach, SessionId, serve_pipes};
 use crate::host;
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -20,10 +20,11 @@ impl Node<'_> {
         &mut self,
         session: u64,
         from: u64,
+        reach: Reach,
         reader: Reader,
         writer: Writer,
     ) {
-        if let Some((id, messages)) = self.console.attach(session, from, true) {
+        if let Some((id, messages)) = self.console.attach(session, from, reach) {
             let notes = self.wiring.notes.clone();
             self.console_tasks.spawn(serve(id, reader, writer, messages, notes));
         }
@@ -34,7 +35,7 @@ impl Node<'_> {
         let (Some(pipes), Ok(session)) = (self.site.console.take(), host::random_u64()) else {
             return;
         };
-        let Some((id, messages)) = self.console.attach(session, from, false) else { return };
+        let Some((id, messages)) = self.console.attach(session, from, Reach::Local) else { return };
         let (sender, mut replies) = mpsc::unbounded_channel();
         self.console_tasks.spawn(serve_pipes(pipes, from, sender, messages));
         let notes = self.wiring.notes.clone();

@@ -150,7 +150,7 @@ impl<'a> Node<'a> {
         node.nets.go_live(&node.vcpu.shared, node.origin);
         let offset = node.vcpu.shared.console().end();
         node.attach_local_console(offset);
-        node.console.go_live(Shown { offset, followed: start.expect_console });
+        node.console.begin(Shown { offset, followed: start.expect_console });
         node
     }
 
@@ -171,6 +171,7 @@ impl<'a> Node<'a> {
         let Parts { description, image, ram, me, court, timeout, storage, mut nets, vcpu } = parts;
         let rule =
             if description.verified { ReleaseRule::Reproduced } else { ReleaseRule::Received };
+        let machine = description.id;
         let delay = site.place.config.simulation.link_delay;
         let mut config = replication::Config::new(rule, timeout);
         config.lag_age += 4 * delay;
@@ -186,7 +187,7 @@ impl<'a> Node<'a> {
             timeout,
             storage,
             nets,
-            console: Hub::new(vcpu.shared.clone()),
+            console: Hub::new(machine, vcpu.shared.clone()),
             vcpu,
             replica: replica(config, me),
             origin: Instant::now(),

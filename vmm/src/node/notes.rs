@@ -15,7 +15,7 @@ use transport::{Reader, Writer};
 use super::actions::Takeover;
 use super::joins::printable;
 use super::{Held, Node};
-use crate::console::SessionId;
+use crate::console::{Reach, SessionId};
 use crate::handle::Reply;
 use crate::site::Caller;
 use crate::vcpu::{Follow, Gated, Lead, Report};
@@ -89,7 +89,10 @@ impl Node<'_> {
                     self.add_link(id, reader, writer);
                 }
             }
-            Hello::Console { session, from } => self.attach_console(session, from, reader, writer),
+            Hello::Console { session, from, lasting } => {
+                let reach = if lasting { Reach::Lasting } else { Reach::Remote };
+                self.attach_console(session, from, reach, reader, writer);
+            }
         }
     }
 

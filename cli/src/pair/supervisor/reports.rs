@@ -34,6 +34,14 @@ impl Supervisor<'_> {
             // Every replica reports these; the primary speaks for the machine.
             EventKind::Joining { .. } | EventKind::Reboot if !from_primary => return,
             EventKind::Protected { primary_pid, .. } if primary_pid != pid => return,
+            // Its successor has spoken already.
+            EventKind::Protected { .. }
+            | EventKind::BackupLost { .. }
+            | EventKind::Unprotected { .. }
+                if replica.deposed =>
+            {
+                return;
+            }
             EventKind::Started { .. } => self.begin(),
             EventKind::Protected { backup_pid, backups, .. } => {
                 if let Some(backup) = self.find(backup_pid)
@@ -48,7 +56,6 @@ impl Supervisor<'_> {
             }
             EventKind::BackupLost { backups, .. } => self.protectors = backups,
             EventKind::Unprotected { .. } => self.protectors = 0,
-            // Its successor has spoken already.
             EventKind::Takeover { generation, .. } if generation < latest_takeover => {
                 return (replica.entry.role, replica.deposed) = (Standing::Joining, true);
             }
