@@ -30,7 +30,8 @@ fn a_flipped_bit_is_reported_and_the_backup_is_rebuilt() {
     for (count, (fault, named)) in (1..).zip([
         // The digest may notice before the comparison that names the register does.
         ("register xmm7 99".into(), ["SSE registers", "registers or outputs"]),
-        ("register rsp 40".into(), ["rsp", "registers or outputs"]),
+        // This resets the guest, which may be back at the same stack depth when it is compared.
+        ("register rsp 40".into(), ["epoch history", "registers or outputs"]),
         (format!("memory {} 3", 48 << 20), ["memory, between"; 2]),
     ]) {
         pair.wait_event("protected", count);
