@@ -8,7 +8,7 @@ use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
 };
 
-use crate::{Result, failed};
+use crate::{Counter, Result, failed};
 
 const FEATURE_LEAF: u32 = 7;
 /// KVM would write the size of its own XSAVE area here. A missing leaf reads as zeros.
@@ -19,6 +19,8 @@ const MD_CLEAR: u32 = 1 << 10;
 const IBRS_IBPB: u32 = 1 << 26;
 const STIBP: u32 = 1 << 27;
 const SSBD: u32 = 1 << 31;
+/// Those that come with an MSR.
+const CONTROLS: u32 = IBRS_IBPB | STIBP | SSBD;
 
 /// Bits of `EDX` in leaf 7.
 #[derive(Clone, Copy, Debug)]
@@ -26,20 +28,19 @@ pub struct Mitigations(u32);
 
 impl Mitigations {
     /// KVM intercepts `IA32_SPEC_CTRL` only until its first use, so a replica that has just joined
-    /// would count it differently. A `counted` guest therefore goes without, and uses retpolines.
-    pub fn of_host(kvm: &kvm_ioctls::Kvm, counted: bool) -> Result<Self> {
+    /// would count it differently. A counted guest therefore goes without, and uses retpolines.
+    pub fn of_host(kvm: &kvm_ioctls::Kvm, counter: Counter) -> Result<Self> {
         let supported = kvm
             .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
             .map_err(failed("KVM_GET_SUPPORTED_CPUID"))?;
         let mut entries = supported.as_slice().iter();
         let leaf = entries.find(|entry| (entry.function, entry.index) == (FEATURE_LEAF, 0));
-        let wanted = if counted { MD_CLEAR } else { MD_CLEAR | IBRS_IBPB | STIBP | SSBD };
+        let wanted = if counter == Counter::None { MD_CLEAR | CONTROLS } else { MD_CLEAR };
         Ok(Self(leaf.map_or(0, |leaf| leaf.edx & wanted)))
     }
 
-    /// Those that come with an MSR.
     pub fn controls(self) -> u32 {
-        self.0 & (IBRS_IBPB | STIBP | SSBD)
+        self.0 & CONTROLS
     }
 
     pub fn has_spec_ctrl(self) -> bool {

@@ -51,7 +51,7 @@ pub fn plan(counter: Counter) -> Result<Plan> {
             (Method::Pmu { findings, margin: 2 * findings.skid + SPARE_MARGIN }, khz)
         }
     };
-    Ok(Plan { method, tsc_khz, mitigations: Mitigations::of_host(&kvm, counter != Counter::None)? })
+    Ok(Plan { method, tsc_khz, mitigations: Mitigations::of_host(&kvm, counter)? })
 }
 
 /// Does all that comes before a guest's first instruction, and returns the host's TSC rate. A

@@ -55,7 +55,7 @@ impl Processor {
             let cap = kvm_enable_cap { cap: KVM_CAP_X86_DISABLE_EXITS, args, ..Default::default() };
             vm.enable_cap(&cap).map_err(failed("KVM_CAP_X86_DISABLE_EXITS"))?;
         }
-        let mitigations = Mitigations::of_host(&kvm, counter != Counter::None)?;
+        let mitigations = Mitigations::of_host(&kvm, counter)?;
         msr::install_filter(&vm, mitigations.has_spec_ctrl())?;
         let fd = vm.create_vcpu(0).map_err(failed("KVM_CREATE_VCPU"))?;
         fd.set_cpuid2(&cpuid::table(model, mitigations)).map_err(failed("KVM_SET_CPUID2"))?;

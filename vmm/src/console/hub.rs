@@ -10,6 +10,7 @@ use tokio::sync::mpsc;
 
 use super::ring::HISTORY_BYTES;
 use super::{HEARTBEAT, SILENCE};
+use crate::host;
 use crate::vcpu::{Arrival, Lead, Shared};
 
 const MAX_CLIENTS: usize = 16;
@@ -88,7 +89,7 @@ impl Hub {
 
     /// For a machine's first primary, which waits without limit for a client that is expected.
     pub(crate) fn begin(&mut self, shown: Shown) {
-        self.start_serving(shown, Duration::from_secs(u32::MAX.into()));
+        self.start_serving(shown, Duration::MAX);
     }
 
     /// `shown` is how far the last primary's readers had come.
@@ -101,7 +102,7 @@ impl Hub {
         self.released = self.released.max(shown.offset);
         self.reported = None;
         if shown.followed && !self.clients.values().any(Client::is_remote) {
-            self.expected = Some((shown.offset, Instant::now() + grace));
+            self.expected = Some((shown.offset, host::after(grace)));
         }
         self.clients.values().for_each(|client| client.send(FromConsole::Live));
         self.serve();

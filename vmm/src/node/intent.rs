@@ -62,11 +62,6 @@ pub(super) enum Intent {
     },
 }
 
-/// The moment `span` from now. A span too long to count stands for never.
-pub(super) fn after(span: Duration) -> Instant {
-    Instant::now() + span.min(Duration::from_secs(u32::MAX.into()))
-}
-
 impl Intent {
     pub(super) fn admits_joiners(&self) -> bool {
         matches!(self, Self::Waiting { .. } | Self::Running | Self::ShuttingDown { .. })
@@ -89,7 +84,8 @@ impl Node<'_> {
         let is_primary = self.replica.role() == Role::Primary && self.takeover.is_none();
         let is_free = matches!(self.intent, Intent::Running | Intent::Waiting { .. });
         if let Command::Stop { grace, .. } | Command::Terminate { grace } = command {
-            self.consoles_awaited_until.get_or_insert(after(grace.saturating_add(CONSOLE_GRACE)));
+            self.consoles_awaited_until
+                .get_or_insert(host::after(grace.saturating_add(CONSOLE_GRACE)));
         }
         match command {
             Command::Status(reply) => self.report_status(reply),
@@ -152,7 +148,7 @@ impl Node<'_> {
             return self.pause_for(Purpose::End(Outcome::Stopped), true);
         }
         self.vcpu.shared.lead(Lead::Arrival(Arrival::PowerButton));
-        self.intent = Intent::ShuttingDown { until: after(grace) };
+        self.intent = Intent::ShuttingDown { until: host::after(grace) };
     }
 
     pub(super) fn pause_for(&mut self, purpose: Purpose, drain: bool) {

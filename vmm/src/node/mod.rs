@@ -49,7 +49,7 @@ use crate::handle::{Command, Reply};
 use crate::site::Site;
 use crate::storage::Storage;
 use crate::vcpu::{Gated, Lead, VcpuHandle};
-use crate::{Error, EventKind};
+use crate::{Error, EventKind, host};
 
 const MAX_WAITING_NOTES: usize = 256;
 /// Notes and reports that are taken up together share their acknowledgements.
@@ -145,7 +145,7 @@ pub(crate) struct Node<'a> {
 impl<'a> Node<'a> {
     pub(crate) fn primary(site: &'a mut Site, parts: Parts, record: Record, start: &Start) -> Self {
         let mut node = Self::new(site, parts, |config, me| Replica::primary(config, me, record));
-        let until = intent::after(start.patience);
+        let until = host::after(start.patience);
         node.intent = Intent::Waiting { backups: start.backups, until };
         node.nets.go_live(&node.vcpu.shared, node.origin);
         let offset = node.vcpu.shared.console().end();
