@@ -13,7 +13,7 @@ use proto::codec::{self, Version};
 use proto::log::Piece;
 use proto::spec::{BootImage, Model};
 use proto::wire::{Description, Transfer};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use crate::transfer::{Assembled, Assembler, image_parts};
 use crate::{Error, TransferError, pages};
@@ -89,7 +89,7 @@ impl Writer {
 
     pub fn add_encoded(&mut self, bytes: &[u8]) -> io::Result<()> {
         assert!(bytes.len() <= MAX_ITEM_BYTES, "an item of {} bytes", bytes.len());
-        self.checksum = xxh3_64_with_seed(bytes, self.checksum);
+        self.checksum = XxHash3_64::oneshot_with_seed(self.checksum, bytes);
         self.file.write_all(&(bytes.len() as u32).to_le_bytes())?;
         self.file.write_all(bytes)?;
         self.file.write_all(&self.checksum.to_le_bytes())
@@ -178,7 +178,7 @@ impl Reader {
         let Some(checksum) = checksum else {
             return self.check_torn(&bytes, length).map(|()| None);
         };
-        self.checksum = xxh3_64_with_seed(&bytes, self.checksum);
+        self.checksum = XxHash3_64::oneshot_with_seed(self.checksum, &bytes);
         if u64::from_le_bytes(checksum) != self.checksum {
             return Err(self.damaged("a checksum is wrong"));
         }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::text;
 
@@ -81,7 +81,7 @@ pub fn seed(path: &Path) -> Result<Bytes, Error> {
         let files = [&user_data, network_config.as_deref().unwrap_or_default()];
         let lines = files.iter().flat_map(|file| file.split(|&byte| byte == b'\n'));
         let lines: Vec<_> = lines.map(<[u8]>::trim_ascii_end).filter(|it| !it.is_empty()).collect();
-        let id = xxh3_64(&lines.join(&b'\n'));
+        let id = XxHash3_64::oneshot(&lines.join(&b'\n'));
         format!("instance-id: understudy-{id:016x}\n").into()
     });
     let mut files =

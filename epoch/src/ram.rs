@@ -13,10 +13,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 
 use proto::spec::MachineSpec;
+use twox_hash::XxHash3_64;
 use vm_memory::bitmap::{Bitmap, RefSlice, WithBitmapSlice};
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::PageSet;
 use crate::ram_file::{BLOCK_BYTES, RamFile};
@@ -237,8 +237,8 @@ impl Ram {
         // SAFETY: the page is inside the mapping, and its only writer is the calling thread.
         let bytes = unsafe { &*self.page_pointer(page) };
         // Most of an idle guest's memory is zero, and comparing is much quicker than hashing.
-        static ZERO_HASH: LazyLock<u64> = LazyLock::new(|| xxh3_64(&[0; PAGE_BYTES]));
-        if *bytes == [0; PAGE_BYTES] { *ZERO_HASH } else { xxh3_64(bytes) }
+        static ZERO_HASH: LazyLock<u64> = LazyLock::new(|| XxHash3_64::oneshot(&[0; PAGE_BYTES]));
+        if *bytes == [0; PAGE_BYTES] { *ZERO_HASH } else { XxHash3_64::oneshot(bytes) }
     }
 
     /// Records that the engine wrote a page, or let the guest write it.

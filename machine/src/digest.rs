@@ -2,11 +2,11 @@
 
 use proto::io::{DiskOp, DiskRequest, Output};
 use serde::Serialize;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 #[inline]
 pub(crate) fn chain<const N: usize>(digest: u64, words: [u64; N]) -> u64 {
-    xxh3_64_with_seed(words.map(u64::to_le_bytes).as_flattened(), digest)
+    XxHash3_64::oneshot_with_seed(digest, words.map(u64::to_le_bytes).as_flattened())
 }
 
 pub(crate) fn chain_output(digest: u64, output: &Output) -> u64 {
@@ -30,10 +30,10 @@ pub(crate) fn chain_output(digest: u64, output: &Output) -> u64 {
             }
         }
     };
-    xxh3_64_with_seed(data, chain(digest, words))
+    XxHash3_64::oneshot_with_seed(chain(digest, words), data)
 }
 
 /// A hash of a piece of state, by its stored form.
 pub(crate) fn of(state: &impl Serialize) -> u64 {
-    xxh3_64(&crate::state::encode(state))
+    XxHash3_64::oneshot(&crate::state::encode(state))
 }

@@ -187,7 +187,7 @@ fn a_snapshot_that_overstates_its_disk_is_refused() {
     let (path, disk) = (folder.path().join("snap"), folder.path().join("disk"));
     let contents = b"a disk of one block".repeat(512);
     fs::write(&disk, &contents).unwrap();
-    let digest = xxhash_rust::xxh3::xxh3_128(&[&0u64.to_le_bytes()[..], &contents].concat());
+    let digest = twox_hash::XxHash3_128::oneshot(&[&0u64.to_le_bytes()[..], &contents].concat());
     for factor in [1, 2] {
         let mut items = as_snapshot(&recording);
         let Item::Header { description, disk_digests, .. } = &mut items[0] else { panic!() };

@@ -4,7 +4,7 @@
 //! So a machine that boots an image of its own gets the same address at each cold start.
 
 use proto::spec::MachineSpec;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
+use twox_hash::{XxHash3_64, XxHash3_128};
 
 use crate::config::{Config, DEFAULT_NAME, NetPort};
 
@@ -19,7 +19,7 @@ pub(crate) fn default_uuid(config: &Config) -> [u8; 16] {
     let host = (config.name == DEFAULT_NAME).then(backends::machine_id).flatten();
     let name = host.as_ref().unwrap_or(&config.name);
     let place = place.unwrap_or_default().into_os_string().into_encoded_bytes();
-    let hash = xxh3_128_with_seed(&place, xxh3_64(name.as_bytes()));
+    let hash = XxHash3_128::oneshot_with_seed(XxHash3_64::oneshot(name.as_bytes()), &place);
     uuid::Builder::from_custom_bytes(hash.to_be_bytes()).into_uuid().into_bytes()
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn make_macs_last(spec: &mut MachineSpec, config: &Config) {
     for (index, (nic, net)) in (0..).zip(spec.nics.iter_mut().zip(&config.nets)) {
         // A user-mode network has no other machine, so its address need not even follow the disk.
         let uuid = if matches!(net.port, NetPort::Tap(_)) { spec.uuid } else { [0; 16] };
-        let [a, b, c, d, e, ..] = xxh3_64_with_seed(&uuid, index).to_le_bytes();
+        let [a, b, c, d, e, ..] = XxHash3_64::oneshot_with_seed(index, &uuid).to_le_bytes();
         nic.mac = net.mac.unwrap_or([LOCAL_UNICAST, a, b, c, d, e]);
     }
 }

@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use proto::wire::UNKNOWN_HASH;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::BLOCK_BYTES;
 use crate::host;
@@ -93,7 +93,7 @@ fn offset(extent: u64) -> u64 {
 
 impl State {
     fn checksum(&self, extent: u64, hashes: &[u8]) -> [u8; 8] {
-        xxh3_64_with_seed(hashes, self.copy ^ extent).to_le_bytes()
+        XxHash3_64::oneshot_with_seed(self.copy ^ extent, hashes).to_le_bytes()
     }
 
     /// Returns false if the file is not this copy's, or if another program has changed the disk.
@@ -181,7 +181,7 @@ impl Index {
             path,
             file: Arc::new(file),
             copy,
-            boot: xxh3_64(boot.as_bytes()),
+            boot: XxHash3_64::oneshot(boot.as_bytes()),
             extents: BTreeMap::new(),
             noted: Duration::ZERO,
             is_synced: true,

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use proto::io::{DiskOp, DiskResult};
 use proto::wire::{HASHED_BLOCKS_A_FRAME, UNKNOWN_HASH};
 use tokio::sync::{oneshot, watch};
-use xxhash_rust::xxh3::xxh3_128;
+use twox_hash::XxHash3_128;
 
 use super::BLOCK_BYTES;
 use super::index::Index;
@@ -26,7 +26,8 @@ const LONGEST_RETRY: Duration = Duration::from_millis(100);
 /// The end of a delay is spun away, since a sleeping thread wakes about this late.
 const WAKE_UP_TIME: Duration = Duration::from_micros(100);
 
-static HOLE_HASH: LazyLock<u128> = LazyLock::new(|| xxh3_128(&vec![0; BLOCK_BYTES as usize]));
+static HOLE_HASH: LazyLock<u128> =
+    LazyLock::new(|| XxHash3_128::oneshot(&vec![0; BLOCK_BYTES as usize]));
 
 pub enum Work {
     Request(DiskOp, oneshot::Sender<DiskResult>),
@@ -259,7 +260,7 @@ impl Common {
             DiskOp::Write { offset, data }
                 if offset.is_multiple_of(BLOCK_BYTES) && data.len() as u64 == BLOCK_BYTES =>
             {
-                Some(xxh3_128(data))
+                Some(XxHash3_128::oneshot(data))
             }
             _ => None,
         };
@@ -292,7 +293,7 @@ impl Common {
         }
         // A short last block would have another hash once the disk has grown.
         let is_whole = block.end - block.start == BLOCK_BYTES;
-        let hash = read_unless_hole(&*self.store, block)?.map(|data| xxh3_128(&data));
+        let hash = read_unless_hole(&*self.store, block)?.map(|data| XxHash3_128::oneshot(&data));
         self.index.learn(number, hash.filter(|_| is_whole).unwrap_or(UNKNOWN_HASH));
         Ok(hash.unwrap_or(*HOLE_HASH))
     }
@@ -305,7 +306,7 @@ impl Common {
             self.index.hash(block.start / BLOCK_BYTES).or_else(hole).map(u128::to_le_bytes)
         };
         let hashes: Option<Vec<_>> = pieces(run, BLOCK_BYTES).map(hash).collect();
-        hashes.map_or(UNKNOWN_HASH, |hashes| xxh3_128(hashes.as_flattened()))
+        hashes.map_or(UNKNOWN_HASH, |hashes| XxHash3_128::oneshot(hashes.as_flattened()))
     }
 
     /// Repeats `attempt` until it works. `None` if the disk is dropped first.

@@ -12,7 +12,7 @@ use std::time::UNIX_EPOCH;
 
 use proto::sidecar::{Found, Sidecar};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{Error, Problem};
 use crate::host;
@@ -97,7 +97,7 @@ fn fingerprint(disk: &Path) -> io::Result<Fingerprint> {
     let born =
         metadata.as_ref().and_then(|file| file.created().ok()?.duration_since(UNIX_EPOCH).ok());
     Ok(Fingerprint {
-        host: host::machine_id().map(|id| xxh3_64(id.as_bytes())),
+        host: host::machine_id().map(|id| XxHash3_64::oneshot(id.as_bytes())),
         bytes: file.seek(SeekFrom::End(0))?,
         inode: metadata.map(|file| file.ino()),
         born: born.map(|age| (age.as_secs(), age.subsec_nanos())),

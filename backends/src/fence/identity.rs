@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use proto::cluster::{Locality, ProcessIdentity};
-use xxhash_rust::xxh3::xxh3_128;
+use twox_hash::XxHash3_128;
 
 use crate::host;
 
@@ -60,5 +60,5 @@ fn host_fingerprint(name: &str) -> Option<String> {
     }
     addresses.sort();
     let facts = format!("{name} {} {}", host::machine_id()?, addresses.join(" "));
-    Some(format!("{:032x}", xxh3_128(facts.as_bytes())))
+    Some(format!("{:032x}", XxHash3_128::oneshot(facts.as_bytes())))
 }

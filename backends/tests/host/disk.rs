@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use proto::io::{DiskOp, DiskResult};
 use tempfile::TempDir;
+use twox_hash::XxHash3_128;
 use understudy_backends::disk::{BLOCK_BYTES, Disk, Durability, Options, Problem};
-use xxhash_rust::xxh3::xxh3_128;
 
 use crate::support::PATIENCE;
 
@@ -215,7 +215,10 @@ async fn hashes_depend_on_content_and_not_on_holes() {
 
         disk.submit(DiskOp::Flush).await;
         let content = fs::read(&path).unwrap();
-        assert_eq!(hashes, Vec::from_iter(content.chunks(BLOCK_BYTES as usize).map(xxh3_128)));
+        assert_eq!(
+            hashes,
+            Vec::from_iter(content.chunks(BLOCK_BYTES as usize).map(XxHash3_128::oneshot))
+        );
         assert_eq!(hash(2, 2).await, hashes[2..4]);
         assert!(hash(disk.blocks(), 1).await.is_empty());
         assert_eq!(disk.read_block(4).await.unwrap(), content[4 * BLOCK_BYTES as usize..]);

@@ -1,10 +1,12 @@
 //! Machine model 1 never changes. This test hashes all that a guest or a backup can see of a long
 //! seeded session: registers, replies, outputs, interrupts and the bytes of the saved state.
 
+use std::hash::Hasher;
+
 use fastrand::Rng;
 use proto::io::{DiskOp, DiskResult};
+use twox_hash::XxHash3_64;
 use vm_memory::{Bytes, GuestAddress};
-use xxhash_rust::xxh3::Xxh3;
 
 use super::driver::*;
 
@@ -44,18 +46,18 @@ fn act(driver: &mut Driver, rng: &mut Rng) {
     }
 }
 
-fn observe(driver: &mut Driver, hash: &mut Xxh3) {
-    hash.update(&postcard::to_stdvec(&driver.outputs()).unwrap());
-    hash.update(&postcard::to_stdvec(&driver.virtio.save()).unwrap());
+fn observe(driver: &mut Driver, hash: &mut XxHash3_64) {
+    hash.write(&postcard::to_stdvec(&driver.outputs()).unwrap());
+    hash.write(&postcard::to_stdvec(&driver.virtio.save()).unwrap());
     for slot in 0..driver.virtio.slots() {
         let irq = driver.virtio.take_irq(slot);
-        hash.update(&[irq.edge.into(), irq.level.into()]);
+        hash.write(&[irq.edge.into(), irq.level.into()]);
     }
 }
 
 #[test]
 fn model_1_behaves_and_is_saved_as_it_was_released() {
-    let mut hash = Xxh3::new();
+    let mut hash = XxHash3_64::new();
     for seed in 0..12 {
         let (driver, rng) = (&mut Driver::new(), &mut Rng::with_seed(seed));
         // Random commands seldom hit these: every page, and whether every opcode is supported.
@@ -70,11 +72,11 @@ fn model_1_behaves_and_is_saved_as_it_was_released() {
             observe(driver, &mut hash);
         }
         for (slot, word) in (0..5).flat_map(|slot| (0..0x60).map(move |word| (slot, word))) {
-            hash.update(&driver.get(slot, 4 * word).to_le_bytes());
+            hash.write(&driver.get(slot, 4 * word).to_le_bytes());
         }
         let mut memory = vec![0; driver.next_free as usize];
         driver.memory.read_slice(&mut memory, GuestAddress(0)).unwrap();
-        hash.update(&memory);
+        hash.write(&memory);
     }
-    assert_eq!(hash.digest(), SESSION_HASH);
+    assert_eq!(hash.finish(), SESSION_HASH);
 }

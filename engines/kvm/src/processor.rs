@@ -158,7 +158,7 @@ impl Processor {
         let mut words = [[0; 8]; 18];
         let values = state::gprs(regs).into_iter().chain([regs.rip, state::rflags(regs)]);
         words.iter_mut().zip(values).for_each(|(word, value)| *word = value.to_le_bytes());
-        xxhash_rust::xxh3::xxh3_64(words.as_flattened())
+        twox_hash::XxHash3_64::oneshot(words.as_flattened())
     }
 
     pub fn view(&self) -> View<'_> {

@@ -93,7 +93,7 @@ impl Findings {
             Event::ConditionalBranches(code) => code,
         };
         let words = [results, host::design(), code, self.freezes_tsc.into()];
-        xxhash_rust::xxh3::xxh3_64(words.map(u64::to_le_bytes).as_flattened())
+        twox_hash::XxHash3_64::oneshot(words.map(u64::to_le_bytes).as_flattened())
     }
 }
 

@@ -178,7 +178,7 @@ impl Engine for Translator {
         {
             *word = value.to_le_bytes();
         }
-        Ok(xxhash_rust::xxh3::xxh3_64(words.as_flattened()))
+        Ok(twox_hash::XxHash3_64::oneshot(words.as_flattened()))
     }
 
     fn sync_dirty(&mut self) -> Result<(), EngineError> {

@@ -24,7 +24,7 @@ use epoch::model::CRYSTAL_HZ;
 use epoch::{Clock, Model, Ram};
 use proto::io::{Input, Output};
 use proto::spec::{self, BootImage, MachineSpec, VirtioTransport};
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use twox_hash::XxHash3_128;
 
 use self::chipset::Chipset;
 pub(crate) use self::state::BoardState;
@@ -113,7 +113,8 @@ impl Board {
             pci,
             acpi_watchdog: AcpiWatchdog::default(),
             panic_line: pvpanic::PanicLine::default(),
-            generation_id: xxh3_128_with_seed(&spec.uuid, spec.boot_unix_nanos).to_le_bytes(),
+            generation_id: XxHash3_128::oneshot_with_seed(spec.boot_unix_nanos, &spec.uuid)
+                .to_le_bytes(),
             chipset: chipset.map(Box::new),
             device_timer: None,
             pic_pending: false,

@@ -10,7 +10,7 @@ use epoch::{CpuState, Engine, EngineError, Model, Stop};
 use proto::bounded::at_most;
 use proto::spec::{MAX_CPUS, MachineSpec};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use crate::board::Board;
 
@@ -197,7 +197,7 @@ impl Processors {
             self.left = TURN;
             return ready.first().copied().unwrap_or(self.current);
         };
-        let random = xxh3_64_with_seed(&self.turns.to_le_bytes(), seed);
+        let random = XxHash3_64::oneshot_with_seed(seed, &self.turns.to_le_bytes());
         let doublings = (TURN / SHORTEST_SEEDED_TURN).ilog2();
         let least = SHORTEST_SEEDED_TURN << (u32::from(random as u16) % doublings);
         self.left = least + (random >> 32) % least;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use proto::bounded::at_most;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::SectionError;
 
@@ -80,7 +80,7 @@ impl Sections {
     }
 
     pub(super) fn digests(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.0.iter().map(|(section, bytes)| (section.name, xxh3_64(bytes)))
+        self.0.iter().map(|(section, bytes)| (section.name, XxHash3_64::oneshot(bytes)))
     }
 
     pub(crate) fn reader(&self) -> Reader {

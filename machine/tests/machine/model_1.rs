@@ -2,7 +2,7 @@
 
 use proto::io::Input;
 use proto::spec::BootImage;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::images::{bzimage, elf, image, spec};
 use crate::puppet::*;
@@ -41,7 +41,7 @@ fn the_boot_bytes_are_those_of_the_release() {
     let (initramfs, cmdline) = (Some(vec![7; 5000].into()), "quiet".into());
     let image = BootImage { initramfs, cmdline, ..image(bzimage(&elf(b"code"))) };
     let rig = Rig::boot(spec(), image).unwrap();
-    let hash = |start, length| xxh3_64(&rig.peek(start, length));
+    let hash = |start, length| XxHash3_64::oneshot(&rig.peek(start, length));
     assert_eq!(rig.machine.ram().pages(), 16384);
     assert_eq!(
         [hash(0xe_0000, 0x2_0000), hash(0, 64 << 20)],
@@ -55,7 +55,7 @@ fn the_saved_state_and_the_digest_are_those_of_the_release() {
     let mut rig = used_rig();
     let stored = rig.machine.save_bytes().unwrap();
     assert_eq!(
-        (stored.len(), xxh3_64(&stored), rig.machine.digest()),
+        (stored.len(), XxHash3_64::oneshot(&stored), rig.machine.digest()),
         (970, 0x42ac_502d_872e_4af9, 0xc5d5_4e32_15fa_b06e)
     );
 }
@@ -64,5 +64,9 @@ fn the_saved_state_and_the_digest_are_those_of_the_release() {
 fn the_state_digests_and_their_order_are_those_of_the_release() {
     let digests = used_rig().machine.state_digests().unwrap();
     let text: String = digests.iter().map(|(name, hash)| format!("{name}={hash:x};")).collect();
-    assert_eq!((digests.len(), xxh3_64(text.as_bytes())), (40, 0x0c2c_64bd_cb2a_96f5), "{text}");
+    assert_eq!(
+        (digests.len(), XxHash3_64::oneshot(text.as_bytes())),
+        (40, 0x0c2c_64bd_cb2a_96f5),
+        "{text}"
+    );
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use proto::io::Output;
 use proto::log::{Batch, LogOp, MAX_PART_BYTES, MonitorState, Packet, Piece, State};
 use proto::page_set::PageSet;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::changes::{Changes, Since};
 use super::guest::{Guest, GuestError};
@@ -108,8 +108,9 @@ impl<G: Guest> Replicated<G> {
     }
 
     pub(super) fn hash_pages(&self, pages: Range<u32>) -> u64 {
-        let chain =
-            |hash, page| xxh3_64_with_seed(&self.machine.hash_page(page).to_le_bytes(), hash);
+        let chain = |hash, page| {
+            XxHash3_64::oneshot_with_seed(hash, &self.machine.hash_page(page).to_le_bytes())
+        };
         pages.fold(0, chain)
     }
 
@@ -117,7 +118,7 @@ impl<G: Guest> Replicated<G> {
     /// digest, or one of many later checks, shows that something does.
     pub(super) fn hash_state(&mut self) -> Result<Vec<(&'static str, u16)>, GuestError> {
         let seed = self.machine.epoch();
-        let short = |digest: u64| xxh3_64_with_seed(&digest.to_le_bytes(), seed) as u16;
+        let short = |digest: u64| XxHash3_64::oneshot_with_seed(seed, &digest.to_le_bytes()) as u16;
         let digests = self.machine.state_digests()?;
         Ok(digests.into_iter().map(|(name, digest)| (name, short(digest))).collect())
     }
@@ -130,7 +131,9 @@ impl<G: Guest> Replicated<G> {
             let end = first_page.saturating_add(pages).min(self.machine.pages());
             parts.push(self.hash_pages(first_page..end));
         }
-        Ok(parts.into_iter().fold(0, |hash, part| xxh3_64_with_seed(&part.to_le_bytes(), hash)))
+        Ok(parts
+            .into_iter()
+            .fold(0, |hash, part| XxHash3_64::oneshot_with_seed(hash, &part.to_le_bytes())))
     }
 
     pub(super) fn check(&mut self, pages: Range<u32>) -> Result<LogOp, GuestError> {

@@ -10,7 +10,7 @@ use std::path::Path;
 use backends::disk::BLOCK_BYTES;
 use bytes::Bytes;
 use proto::spec::Model;
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::XxHash3_128;
 
 pub(crate) use self::save::{Outcome, Saver, Source};
 use crate::Error;
@@ -23,21 +23,21 @@ fn digest_disk(
     bytes: u64,
     model: Model,
 ) -> io::Result<u128> {
-    let (mut hasher, zeros) = (Xxh3::new(), vec![0; BLOCK_BYTES as usize]);
+    let (mut hasher, zeros) = (XxHash3_128::new(), vec![0; BLOCK_BYTES as usize]);
     for (offset, block) in (0..).step_by(BLOCK_BYTES as usize).zip(blocks) {
         match (block?, model) {
             // Model 1 hashes every byte. Later ones skip zeros, so that holes cost no time.
-            (None, Model::V1) => hasher.update(&zeros[..BLOCK_BYTES.min(bytes - offset) as usize]),
+            (None, Model::V1) => hasher.write(&zeros[..BLOCK_BYTES.min(bytes - offset) as usize]),
             (None, _) => {}
             (Some(data), _) => {
                 if model > Model::V1 {
-                    hasher.update(&offset.to_le_bytes());
+                    hasher.write(&offset.to_le_bytes());
                 }
-                hasher.update(&data);
+                hasher.write(&data);
             }
         }
     }
-    Ok(hasher.digest128())
+    Ok(hasher.finish_128())
 }
 
 fn scan(disk: &backends::disk::Disk) -> impl Iterator<Item = io::Result<Option<Bytes>>> {

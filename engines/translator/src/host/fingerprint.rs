@@ -4,10 +4,11 @@
 //! diverge. Model 2 makes nearly all of it canonical, and its hash covers only the rest.
 
 use std::arch::asm;
+use std::hash::Hasher;
 
 use epoch::cpu::Fpu;
 use epoch::{CpuLevel, Model};
-use xxhash_rust::xxh3::Xxh3Default;
+use twox_hash::XxHash3_64;
 
 use super::cores::BigCores;
 use crate::arch::flags;
@@ -40,7 +41,7 @@ macro_rules! probe {
             );
         }
         for word in [rax, rcx, rdx, rflags & flags::ARITHMETIC] {
-            $hash.update(&word.to_le_bytes());
+            $hash.write(&word.to_le_bytes());
         }
     })*};
 }
@@ -58,7 +59,7 @@ macro_rules! probe_x87 {
                 in("rdi") &mut words, clobber_abi("C"), options(nostack),
             );
         }
-        words.iter().for_each(|word| $hash.update(&word.to_le_bytes()));
+        words.iter().for_each(|word| $hash.write(&word.to_le_bytes()));
     })*};
 }
 
@@ -75,7 +76,7 @@ macro_rules! probe_vectors {
                 in("rdi") &mut vectors, in("rsi") &mut mxcsr, clobber_abi("C"), options(nostack),
             );
         }
-        vectors[0].iter().chain(&mxcsr).for_each(|word| $hash.update(&word.to_le_bytes()));
+        vectors[0].iter().chain(&mxcsr).for_each(|word| $hash.write(&word.to_le_bytes()));
     })*};
 }
 
@@ -123,8 +124,8 @@ pub fn keep_thread_alike(model: Model, canonical: bool) {
 /// the processors agree: `AF` after logic, `ZF` after a bit test, a bit scan of zero, and the NaN
 /// of a fused operation.
 fn canonical_of_this_core(model: Model) -> u64 {
-    let mut hash = Xxh3Default::new();
-    hash.update(&canonical::VERSION.to_le_bytes());
+    let mut hash = XxHash3_64::new();
+    hash.write(&canonical::VERSION.to_le_bytes());
     for (a, b) in pairs() {
         for before in [0, flags::ARITHMETIC] {
             probe!(hash, a, b, before:
@@ -141,11 +142,11 @@ fn canonical_of_this_core(model: Model) -> u64 {
             );
         }
     }
-    hash.digest()
+    hash.finish()
 }
 
 fn of_this_core(model: Model) -> u64 {
-    let mut hash = Xxh3Default::new();
+    let mut hash = XxHash3_64::new();
     probe_model_1(&mut hash);
     if model.level >= CpuLevel::V2 {
         probe_v2(&mut hash);
@@ -153,7 +154,7 @@ fn of_this_core(model: Model) -> u64 {
     if model.level >= CpuLevel::V3 && super::missing_extension(model).is_none() {
         probe_v3(&mut hash);
     }
-    hash.digest()
+    hash.finish()
 }
 
 fn pairs() -> impl Iterator<Item = (u64, u64)> {
@@ -161,7 +162,7 @@ fn pairs() -> impl Iterator<Item = (u64, u64)> {
 }
 
 /// Recordings and older builds hold this hash, so these probes never change.
-fn probe_model_1(hash: &mut Xxh3Default) {
+fn probe_model_1(hash: &mut XxHash3_64) {
     for (a, b) in pairs() {
         for before in [0, flags::ARITHMETIC] {
             probe!(hash, a, b, before:
@@ -197,7 +198,7 @@ fn vectors_of_nans() -> impl Iterator<Item = [[u32; 8]; 3]> {
     })
 }
 
-fn probe_v2(hash: &mut Xxh3Default) {
+fn probe_v2(hash: &mut XxHash3_64) {
     for (a, b) in pairs() {
         // FSCALE moves the exponents so far apart that one step leaves a partial remainder.
         probe_x87!(hash, a, b:
@@ -214,7 +215,7 @@ fn probe_v2(hash: &mut Xxh3Default) {
     }
 }
 
-fn probe_v3(hash: &mut Xxh3Default) {
+fn probe_v3(hash: &mut XxHash3_64) {
     for (a, b) in pairs() {
         for before in [0, flags::ARITHMETIC] {
             probe!(hash, a, b, before:

@@ -51,7 +51,7 @@ fn the_digest_is_of_the_general_registers_rip_and_rflags() {
     state.gprs = std::array::from_fn(|number| 0x0101_0101_0101_0101 * number as u64);
     let words = state.gprs.into_iter().chain([state.rip, state.rflags]);
     let expected =
-        xxhash_rust::xxh3::xxh3_64(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
+        twox_hash::XxHash3_64::oneshot(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
     assert_eq!(Board::with(&[], &state).engine.digest().unwrap(), expected);
 }
 
