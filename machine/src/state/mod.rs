@@ -119,7 +119,12 @@ impl MachineState {
         let Self { model, cpu, board, progress, added } = self;
         let mut digests = processor_digests(cpu);
         digests.extend((*model != Model::V1).then(|| ("extended registers", of(&cpu.extended))));
-        digests.extend(board_sections(board).digests().chain(added.digests()));
+        let mut board = board.clone();
+        // The chained digest has that data already, and a guest that writes in bulk has megabytes.
+        if *model != Model::V1 {
+            board.virtio.requests.forget_write_data();
+        }
+        digests.extend(board_sections(&board).digests().chain(added.digests()));
         digests.push((sections::HISTORY.name, of(progress)));
         digests
     }

@@ -38,6 +38,15 @@ pub(in crate::virtio) struct Waiter {
 }
 
 impl RequestsState {
+    /// Leaves a state that is good only for hashing.
+    pub fn forget_write_data(&mut self) {
+        for pending in &mut self.pending {
+            if let DiskOp::Write { data, .. } = &mut pending.request.op {
+                data.clear();
+            }
+        }
+    }
+
     pub(super) fn write_bytes(&self) -> usize {
         let bytes = |pending: &Pending| match &pending.request.op {
             DiskOp::Write { data, .. } => data.len(),
