@@ -14,6 +14,22 @@ pub fn register(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register(fd) }?)
 }
 
+/// Adds the file's next `length` bytes from `offset` to `buffer`, which must have room for them.
+/// It saves zeroing them first. Returns how many there were.
+pub fn read_into_room(
+    file: impl AsFd,
+    offset: u64,
+    length: usize,
+    buffer: &mut Vec<u8>,
+) -> io::Result<usize> {
+    let room = &mut buffer.spare_capacity_mut()[..length];
+    let count =
+        rustix::io::retry_on_intr(|| Ok(rustix::io::pread(&file, &mut *room, offset)?.0.len()))?;
+    // SAFETY: the call has filled that many bytes after the buffer's end.
+    unsafe { buffer.set_len(buffer.len() + count) };
+    Ok(count)
+}
+
 /// Starts to write the file's dirty pages in `range` to the storage, and does not wait for that.
 pub fn start_writeback(file: impl AsFd, range: Range<u64>) -> io::Result<()> {
     let (offset, length) = (range.start as i64, (range.end - range.start) as i64);

@@ -108,9 +108,7 @@ impl<M: Medium> Store for Cached<M> {
 
     fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
         let _intact = self.intact()?;
-        let mut buffer = vec![0; length];
-        self.medium.read(offset, &mut buffer)?;
-        Ok(buffer.into())
+        self.medium.read(offset, length)
     }
 
     fn write(&self, offset: u64, data: &Bytes) -> io::Result<()> {
@@ -174,10 +172,9 @@ mod tests {
             self.write(range.start, &vec![0; range.count()]).map(|()| true)
         }
 
-        fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
             let (_, cache, _) = &*self.0.lock().unwrap();
-            buffer.copy_from_slice(&cache[offset as usize..][..buffer.len()]);
-            Ok(())
+            Ok(Bytes::copy_from_slice(&cache[offset as usize..][..length]))
         }
 
         fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {

@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
+use bytes::Bytes;
 use proto::spec::SECTOR_BYTES;
 use rustix::fs::{
     Advice, AtFlags, FallocateFlags, SeekFrom, StatxFlags, fadvise, fallocate, fcntl_getfl, seek,
@@ -19,7 +20,8 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::store::{Clear, Medium};
+use super::store::{Clear, Medium, aligned_room};
+use crate::sys::{read_into_room, start_writeback};
 
 const SECTOR: usize = SECTOR_BYTES as usize;
 
@@ -113,18 +115,22 @@ impl Medium for HostFile {
         Ok(false)
     }
 
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
         // Locked first, or a sync could move a sector from the model to the file unseen.
         let dirty = self.volatile.as_ref().map(|dirty| dirty.lock().unwrap());
-        self.file.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => io::Error::other("it has been truncated"),
-            _ => cause,
-        })?;
-        let range = offset..offset + buffer.len() as u64;
-        for (at, sector) in dirty.iter().flat_map(|dirty| dirty.range(range.clone())) {
-            buffer[(at - offset) as usize..][..SECTOR].copy_from_slice(sector);
+        let mut buffer = aligned_room(length);
+        let (start, mut done) = (buffer.len(), 0);
+        while done < length {
+            match read_into_room(&self.file, offset + done as u64, length - done, &mut buffer)? {
+                0 => return Err(io::Error::other("it has been truncated")),
+                count => done += count,
+            }
         }
-        Ok(())
+        let range = offset..offset + length as u64;
+        for (at, sector) in dirty.iter().flat_map(|dirty| dirty.range(range.clone())) {
+            buffer[start + (at - offset) as usize..][..SECTOR].copy_from_slice(sector);
+        }
+        Ok(Bytes::from(buffer).slice(start..))
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
@@ -136,7 +142,7 @@ impl Medium for HostFile {
 
     fn start_sync(&self, range: Range<u64>) {
         // The next sync reports whatever fails here.
-        let _ = crate::sys::start_writeback(&self.file, range);
+        let _ = start_writeback(&self.file, range);
     }
 
     fn sync(&self) -> io::Result<()> {

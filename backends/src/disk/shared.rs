@@ -16,7 +16,9 @@ use rustix::fs::{Advice, fadvise};
 
 use super::Options;
 use super::host_file::HostFile;
-use super::store::{Clear, Medium, PAGE_BYTES, Store, clear_by_writing, pages_around};
+use super::store::{
+    Clear, Medium, PAGE_BYTES, Store, aligned_room, clear_by_writing, pages_around,
+};
 
 pub struct Shared {
     /// Bypasses the cache. Some file systems cannot, and some not for a single sector.
@@ -49,11 +51,11 @@ impl Shared {
         Ok(Self { direct, buffered, extensions: 0.into(), durable_extensions: 0.into() })
     }
 
-    fn transfer(
+    fn transfer<T>(
         &self,
         pages: Range<u64>,
-        mut transfer: impl FnMut(&HostFile) -> io::Result<()>,
-    ) -> io::Result<()> {
+        transfer: impl Fn(&HostFile) -> io::Result<T>,
+    ) -> io::Result<T> {
         if let Some(direct) = &self.direct {
             match transfer(direct) {
                 Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => {}
@@ -61,8 +63,8 @@ impl Shared {
             }
         }
         self.buffered.forget(pages.clone())?;
-        transfer(&self.buffered)?;
-        self.buffered.forget(pages)
+        let outcome = transfer(&self.buffered)?;
+        self.buffered.forget(pages).map(|()| outcome)
     }
 }
 
@@ -76,18 +78,16 @@ impl Store for Shared {
     }
 
     fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
-        let (mut buffer, aligned) = aligned_buffer(length);
-        let pages = pages_around(offset, length);
-        self.transfer(pages, |file| file.read(offset, &mut buffer[aligned.clone()]))?;
-        Ok(Bytes::from(buffer).slice(aligned))
+        self.transfer(pages_around(offset, length), |file| file.read(offset, length))
     }
 
     fn write(&self, offset: u64, data: &Bytes) -> io::Result<()> {
         let mut data = data.clone();
         if !data.as_ptr().addr().is_multiple_of(PAGE_BYTES as usize) {
-            let (mut buffer, aligned) = aligned_buffer(data.len());
-            buffer[aligned.clone()].copy_from_slice(&data);
-            data = Bytes::from(buffer).slice(aligned);
+            let mut buffer = aligned_room(data.len());
+            let start = buffer.len();
+            buffer.extend_from_slice(&data);
+            data = Bytes::from(buffer).slice(start..);
         }
         let extensions = self.extensions.load(SeqCst);
         self.transfer(pages_around(offset, data.len()), |file| file.write(offset, &data))?;
@@ -123,12 +123,4 @@ impl Store for Shared {
     fn is_hole(&self, range: Range<u64>) -> bool {
         self.buffered.is_hole(range)
     }
-}
-
-/// A buffer, and `length` bytes of it that start on a page, as `O_DIRECT` needs.
-fn aligned_buffer(length: usize) -> (Vec<u8>, Range<usize>) {
-    let buffer = vec![0; length + PAGE_BYTES as usize];
-    let address = buffer.as_ptr().addr();
-    let start = address.next_multiple_of(PAGE_BYTES as usize) - address;
-    (buffer, start..start + length)
 }

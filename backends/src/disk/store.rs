@@ -62,7 +62,7 @@ pub trait Medium: Send + Sync {
     fn extend(&self, bytes: u64) -> io::Result<()>;
     /// Zeroes a range without writing to it. False if the storage cannot.
     fn clear(&self, range: Range<u64>, clear: Clear) -> io::Result<bool>;
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+    fn read(&self, offset: u64, length: usize) -> io::Result<Bytes>;
     fn write(&self, offset: u64, data: &[u8]) -> io::Result<()>;
     /// Begins to send a written range to the storage. It promises nothing.
     fn start_sync(&self, range: Range<u64>);
@@ -106,6 +106,13 @@ pub fn read_unless_hole(store: &dyn Store, block: Range<u64>) -> io::Result<Opti
         return Ok(None);
     }
     store.read(block.start, length as usize).map(Some)
+}
+
+/// A buffer with room for `length` more bytes, which start on a page as `O_DIRECT` needs.
+pub fn aligned_room(length: usize) -> Vec<u8> {
+    let mut buffer = Vec::<u8>::with_capacity(length + PAGE_BYTES as usize);
+    buffer.resize(buffer.as_ptr().addr().wrapping_neg() % PAGE_BYTES as usize, 0);
+    buffer
 }
 
 /// The whole pages that `length` bytes at `offset` touch.

@@ -9,10 +9,10 @@ mod port;
 mod tap;
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::path::PathBuf;
 
 use bytes::Bytes;
+use rustix::buffer::{SpareCapacity, spare_capacity};
 
 pub use self::announce::announcement;
 pub use self::nat::{Forward, Nat};
@@ -60,15 +60,14 @@ pub fn tap_mtu(name: &str) -> Result<u16, Error> {
     tap::Tap::find(name)?.mtu()
 }
 
-/// `read` returns the part of the buffer that it filled. `None` for a message that is dropped.
+/// `None` for a message that is dropped.
 fn read_message(
-    read: impl FnOnce(&mut [MaybeUninit<u8>]) -> io::Result<&mut [u8]>,
+    read: impl FnOnce(SpareCapacity<u8>) -> io::Result<usize>,
 ) -> io::Result<Option<Bytes>> {
     const MAX_BYTES: usize = bundle::MAX_BUNDLE_BYTES;
     // One byte more, to tell a message that was cut short.
-    let mut buffer = [const { MaybeUninit::uninit() }; MAX_BYTES + 1];
-    let message = read(&mut buffer)?;
-    Ok((MIN_FRAME_BYTES..=MAX_BYTES)
-        .contains(&message.len())
-        .then(|| Bytes::copy_from_slice(message)))
+    let mut message = Vec::with_capacity(MAX_BYTES + 1);
+    read(spare_capacity(&mut message))?;
+    let is_in_bounds = (MIN_FRAME_BYTES..=MAX_BYTES).contains(&message.len());
+    Ok(is_in_bounds.then(|| message.into_boxed_slice().into()))
 }

@@ -52,7 +52,7 @@ pub fn send(socket: &OwnedFd, frame: &[u8]) -> io::Result<usize> {
 pub fn recv(socket: &OwnedFd) -> io::Result<Option<Bytes>> {
     super::read_message(|buffer| match rustix::net::recv(socket, buffer, RecvFlags::empty())? {
         (_, 0) => Err(io::ErrorKind::ConnectionReset.into()),
-        ((frame, _), _) => Ok(frame),
+        (_, length) => Ok(length),
     })
 }
 

@@ -206,7 +206,7 @@ impl Common {
         if arrived.is_empty() {
             match self.endpoint {
                 Endpoint::Tap(_) => {
-                    arrived.extend(read_message(|buffer| Ok(rustix::io::read(fd, buffer)?.0))?);
+                    arrived.extend(read_message(|buffer| Ok(rustix::io::read(fd, buffer)?))?);
                 }
                 Endpoint::Socket(_) => {
                     let Some(message) = packet_socket::recv(fd)? else { return Ok(None) };
