@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub(super) const MAX_ZEROED_SECTORS: u32 = ((128 << 20) / SECTOR_BYTES) as u32;
 /// Model 2's advice on the size of a transfer. Linux reads twice this far ahead, and not its usual
 /// 128 KiB, which matters since each request costs an entry of the log.
-pub(super) const OPTIMAL_TRANSFER_SECTORS: u32 = 1024;
+pub(super) const OPTIMAL_TRANSFER_SECTORS: u32 = 2048;
 /// Hosts free space in pages, so a guest is told that smaller discards gain nothing.
 pub(super) const DISCARD_GRANULARITY_SECTORS: u32 = 8;
 

@@ -148,7 +148,7 @@ fn the_registers_can_be_reached_through_configuration_space_alone() {
     };
     driver.configure(device, 4, 2, 4);
     aim(driver, DEVICE, 8, 4);
-    assert_eq!(driver.config(device, window + 16, 4), 2048);
+    assert_eq!(driver.config(device, window + 16, 4), 1024);
     aim(driver, COMMON, 0x14, 1);
     assert_eq!(driver.config(device, window + 16, 1), 15);
     driver.configure(device, window + 16, 1, 0);

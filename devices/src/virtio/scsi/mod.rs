@@ -247,10 +247,12 @@ impl Device for Scsi {
         // The request and the response take a descriptor each.
         let seg_max = MAX_DESCRIPTORS as u32 - 2;
         let (cmd_per_lun, max_lun) = (MAX_OUTSTANDING_REQUESTS as u32, MAX_DISKS as u32 - 1);
+        // The halves of a large write then overlap on their way through the link and the disks.
+        let max_sectors = MAX_TRANSFER_SECTORS / if self.model >= Model::V2 { 2 } else { 1 };
         let words = [
             request_queues,
             seg_max,
-            MAX_TRANSFER_SECTORS,
+            max_sectors,
             cmd_per_lun,
             EVENT_BYTES,
             self.sense_size.into(),

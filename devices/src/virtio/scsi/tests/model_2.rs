@@ -83,7 +83,7 @@ fn a_disk_says_what_linux_needs_to_discard_and_to_write_zeroes() {
         assert_eq!(page(0).unwrap()[4..].contains(&0xb2), thin);
         assert_eq!(page(0xb2).ok().map(|page| page[5]), thin.then_some(0xe4));
         let limits = page(0xb0).unwrap();
-        assert_eq!(u32::from_be_bytes(field(&limits, 12)), 1024);
+        assert_eq!(u32::from_be_bytes(field(&limits, 12)), 2048);
         let limits = [20, 24, 40].map(|at| u32::from_be_bytes(field(&limits, at)));
         assert_eq!(limits, [u32::from(thin) << 18, thin.into(), u32::from(writable) << 18]);
         let supported =
