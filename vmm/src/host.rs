@@ -36,6 +36,18 @@ pub(crate) fn sharpen_timers() {
     let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
 }
 
+/// Makes the allocator keep the buffers of bulk I/O for reuse. It would otherwise hand them back to
+/// the kernel, and the next transfer would take a fault on each of their pages.
+pub(crate) fn keep_freed_buffers() {
+    /// More than one flush of a mirror frees.
+    const KEPT_BYTES: i32 = 80 << 20;
+    // SAFETY: these calls only set limits, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, transport::MAX_FRAME_BYTES as i32);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_BYTES);
+    }
+}
+
 /// Processor time of all threads of this process.
 pub(crate) fn cpu_time() -> Duration {
     Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default()

@@ -30,6 +30,7 @@ const MAX_REJOIN_DELAY: Duration = Duration::from_secs(30);
 
 /// Runs one replica until it ends, on the caller's tokio runtime.
 pub async fn run(config: Config, controls: Controls) -> Result<Outcome, Error> {
+    crate::host::keep_freed_buffers();
     let role = config.role.clone();
     let mut context = ProcessContext::open(config, controls)?;
     let outcome = match role {

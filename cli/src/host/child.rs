@@ -17,6 +17,10 @@ use super::log;
 /// How many reports may wait for the parent. Beyond that, a child's standard error is not read.
 const MAX_WAITING_REPORTS: usize = 1024;
 
+/// Older versions of glibc copy with `REP MOVSB`, which on AMD's Zen 3 is several times slower at the
+/// alignments of TLS records. The systemd unit has the same setting.
+const TUNABLES: (&str, &str) = ("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=0x1000000");
+
 /// What children tell their parent, each with its process id.
 pub type Reports = mpsc::Sender<(u32, Report)>;
 pub type Inbox = mpsc::Receiver<(u32, Report)>;
@@ -53,6 +57,9 @@ pub fn spawn(arguments: &[OsString], stdout: Stdio, reports: &Reports) -> Result
     command.args(arguments).args(log::flags()).stdin(Stdio::null()).stdout(stdout);
     // The service manager must hear only from the process that it started.
     command.env_remove("NOTIFY_SOCKET");
+    if std::env::var_os(TUNABLES.0).is_none() {
+        command.env(TUNABLES.0, TUNABLES.1);
+    }
     let reports = reports.clone();
     Child::spawn(
         command,
