@@ -42,6 +42,10 @@ fn intent(writes: bool) -> Intent {
 
 impl Translator {
     /// Runs from `RIP` until the budget is spent or an instruction needs the attention of the loop.
+    ///
+    /// The guest's calls replace the processor's predictions of our returns, so each call that is
+    /// open around compiled code costs a misprediction.
+    #[inline(always)]
     pub(crate) fn run_code(
         &mut self,
         pace: Pace,
@@ -83,6 +87,7 @@ impl Translator {
     }
 
     /// Returns the code to go on in, with a new slice of the budget.
+    #[inline(always)]
     fn visit(
         &mut self,
         mut position: u32,

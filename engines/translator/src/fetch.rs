@@ -42,7 +42,7 @@ impl Translator {
     }
 
     /// The code for `RIP`, and the identity of its page.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn code_for_rip(&mut self, pace: Pace) -> Result<(u16, Entry), Fault> {
         let (pc, variant) = (self.pc(), self.variant());
         let identity = self.identify(pc)?;

@@ -58,7 +58,7 @@ impl Translator {
     }
 
     /// Runs for `budget` instructions at most, and leaves the count in `self.run`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn execute(&mut self, budget: u64, bus: &mut dyn Bus) -> StretchEnd {
         self.lifetime += self.run.executed;
         self.run = Run { budget, idle_events: self.run.paused_events, ..Run::default() };
@@ -72,6 +72,7 @@ impl Translator {
         end
     }
 
+    #[inline(always)]
     fn turn(&mut self, bus: &mut dyn Bus) -> Option<StretchEnd> {
         if std::mem::take(&mut self.run.bus_called) && bus.stop_requested() {
             return Some(StretchEnd::Exit(Exit::Requested));
@@ -148,6 +149,7 @@ impl Translator {
     }
 
     /// Runs the guest's code until something happens that `turn` must look at.
+    #[inline(always)]
     fn advance(&mut self, interrupt_follows: bool, bus: &mut dyn Bus) -> Result<(), Abort> {
         self.select_mode()?;
         let stepping = self.context.cpu.rflags & flags::TF != 0;

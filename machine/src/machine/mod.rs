@@ -134,6 +134,7 @@ impl Machine {
     }
 
     /// Runs an epoch, or the rest of one that [`Machine::run_part`] began.
+    #[inline]
     pub fn run_epoch(&mut self) -> Result<EpochEnd, MachineError> {
         let end = self.run_part(u64::MAX)?;
         Ok(end.expect("the budget covers the epoch"))
