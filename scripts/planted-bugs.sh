@@ -131,3 +131,7 @@ plant "A snapshot of model 1 holds an outstanding request" node/src/node/snapsho
 # Reads that do not wait at the gate.
 plant "A write passes the gate as a read does" node/src/node/reports.rs \
     '@matches!(output, Gated::Disk(DiskRequest { op: DiskOp::Read { .. }, .. }))@' 'is_request(output)'
+
+# Reads that a backup makes on its own copy.
+plant "A backup is not sent data that it has yet to read" node/src/node/local_reads.rs \
+    '@self.take(request).filter(|&theirs| theirs == hash(data))@.map' 'self.take(request).or(Some(0))'

@@ -15,6 +15,9 @@ pub struct NodeConfig {
     pub disks: Vec<DiskConfig>,
     /// The unit in which mirrors are compared.
     pub block_bytes: u64,
+    /// A read of a mirror this long is also made on each backup's copy, and stays off the link.
+    /// `None` in model 1.
+    pub min_local_read: Option<u32>,
     /// Whether the machine is of model 2 or later. Its joiners then answer `Mirror::Survey`, and its
     /// snapshots may hold outstanding disk requests.
     pub is_past_v1: bool,
@@ -81,6 +84,10 @@ pub struct Limits {
     /// The protocol's timeout applies instead if it is longer.
     pub mirror: Duration,
     pub joiner_mirror: Duration,
+    /// For a backup to read from its copy what this host has read already. It is then sent the data.
+    pub reader: Duration,
+    /// Before a backup that took longer is asked to read again. It doubles while that goes on.
+    pub reader_rest: Duration,
     /// A disk that completes no request for this long counts as failing.
     pub hung: Duration,
     /// A back end that has failed for this long is taken to be lost for good.
@@ -109,6 +116,8 @@ impl Default for Limits {
             tick: Duration::from_millis(100),
             mirror: Duration::from_secs(10),
             joiner_mirror: Duration::from_secs(2),
+            reader: Duration::from_millis(5),
+            reader_rest: Duration::from_millis(50),
             hung: Duration::from_secs(30),
             lost: Duration::from_secs(15),
             copy: Duration::from_secs(30),

@@ -120,6 +120,13 @@ pub enum Ticket {
         primary: ReplicaId,
         request: Option<RequestId>,
     },
+    /// A backup reads from its copy what this primary reads from its own. It is tried once, and
+    /// is `Uncertain` if that fails.
+    LocalRead {
+        primary: ReplicaId,
+        request: RequestId,
+        length: u32,
+    },
     /// The flush before the machine ends.
     LastFlush,
 }

@@ -141,4 +141,6 @@ pub enum PeerError {
     TooManyWrites,
     #[error("the primary sent a write that does not fit a mirrored disk")]
     BadWrite,
+    #[error("the primary left out data that this backup has not read")]
+    MissingRead,
 }

@@ -56,6 +56,19 @@ pub enum Input {
     },
 }
 
+impl Input {
+    /// The size of the data that it carries.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Console { bytes, .. }
+            | Self::Entropy { bytes }
+            | Self::Packet { frame: bytes, .. }
+            | Self::Disk { result: DiskResult::Data(bytes), .. } => bytes.len(),
+            _ => 0,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Output {
     /// Bytes from the guest's console. `offset` counts every byte that it ever sent.

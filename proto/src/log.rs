@@ -17,7 +17,7 @@ pub const MAX_STATE_BYTES: usize = 64 << 20;
 pub const MAX_CHECKED_PAGES: u32 = 2048;
 /// The most epochs in one [`Batch`].
 pub const MAX_BATCH_EPOCHS: u64 = 1 << 20;
-/// The most records in one [`Batch`]. A primary ships a batch at a third of this.
+/// The most records in one [`Batch`]. A primary ships a batch at half of this.
 pub const MAX_BATCH_RECORDS: usize = 1 << 16;
 /// The most parts of the state that one [`LogOp::Check`] names.
 pub const MAX_CHECKED_PARTS: usize = 256;
@@ -183,15 +183,9 @@ impl Entry {
 
 impl LogOp {
     pub fn weight(&self) -> usize {
-        use crate::io::DiskResult::Data;
         size_of::<Self>()
             + match self {
-                Self::Input(
-                    Input::Console { bytes, .. }
-                    | Input::Entropy { bytes }
-                    | Input::Packet { frame: bytes, .. }
-                    | Input::Disk { result: Data(bytes), .. },
-                ) => bytes.len(),
+                Self::Input(input) => input.bytes(),
                 Self::Check { state, .. } => size_of_val(state.as_slice()),
                 Self::Inexact { cause } | Self::Suspect { cause } => cause.len(),
                 _ => 0,

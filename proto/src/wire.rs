@@ -248,6 +248,20 @@ pub enum Mirror {
         disk: u8,
         first_block: u64,
     },
+    /// To a backup: read this from your copy too, and keep it for the entry that completes the
+    /// request. Since version 2.
+    Read {
+        request: RequestId,
+        disk: u8,
+        offset: u64,
+        length: u32,
+    },
+    /// The answer to `Read`: the data's XXH3-128. If the primary has read the same, that entry has
+    /// empty data in its place.
+    HasRead {
+        request: RequestId,
+        hash: u128,
+    },
 }
 
 /// A backup asks for a repair.

@@ -432,11 +432,11 @@ impl<E: Clone, O> Replica<E, O> {
         }
     }
 
-    /// The size of the entries that some backup has yet to receive. `None` unless this is a live
+    /// The entries that some backup has yet to receive. `None` unless this is a live
     /// primary, whose predecessors are fenced and which is not about to hand over or end.
-    pub fn unacknowledged_bytes(&self, now: Duration) -> Option<u64> {
+    pub fn unacknowledged(&self, now: Duration) -> Option<Lag> {
         let State::Primary(primary) = &self.state else { return None };
-        primary.unacknowledged_bytes(self.cx.clock.at(now))
+        primary.unacknowledged(self.cx.clock.at(now))
     }
 
     /// The last entry whose outputs are known to have left.

@@ -185,6 +185,8 @@ tally! {
     surveys,
     /// Reads that were submitted while their entry was still on its way to a backup.
     early_reads,
+    /// Entries from which a read was left out, since the backup had made it too.
+    local_reads,
     refused_joins,
     takeovers,
     handovers,

@@ -102,6 +102,8 @@ impl Setup {
             tick: ticks(5),
             mirror: ticks(25),
             joiner_mirror: ticks(15),
+            reader: ticks(4),
+            reader_rest: ticks(10),
             hung: ticks(20),
             lost: ticks(15),
             copy: ticks(50),
@@ -123,6 +125,7 @@ impl Setup {
             memory_bytes: 8 * PAGES as u64,
             disks: vec![DiskConfig { bytes: disk_bytes, kind }],
             block_bytes: BLOCK_BYTES,
+            min_local_read: self.is_past_v1.then_some(BLOCK_BYTES as u32),
             is_past_v1: self.is_past_v1,
             has_arbiter: true,
             has_fence_command,
@@ -137,6 +140,8 @@ impl Setup {
         let ticks = |count: u64| TICK.as_nanos() as u64 * count;
         let cadence = Cadence {
             batch: ticks(4),
+            quiet_batch: ticks(6),
+            bulk: ticks(1),
             packet_train: ticks(2),
             check: ticks(12),
             idle_check: ticks(30),

@@ -22,6 +22,7 @@ mod links;
 mod linux;
 mod membership;
 mod mirror;
+mod mirror_reads;
 mod modes;
 mod operator;
 mod package;

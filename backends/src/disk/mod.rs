@@ -266,6 +266,19 @@ impl Disk {
         async { answered.await.unwrap_or(DiskResult::Uncertain) }
     }
 
+    /// As [`Self::submit`] for a read, but it is not retried.
+    pub fn try_read(
+        &self,
+        offset: u64,
+        length: u32,
+    ) -> impl Future<Output = Option<Bytes>> + Send + use<> {
+        let (answer, answered) = oneshot::channel();
+        if self.accepts(&DiskOp::Read { offset, length }) {
+            self.0.pool.submit(Work::Read(offset..offset + u64::from(length), answer));
+        }
+        async { answered.await.ok()?.ok() }
+    }
+
     /// The XXH3-128 of each of `count` blocks from `first`, or of as many as the disk has.
     /// It is ordered like a read of them all, but is not retried.
     pub fn hash_blocks(

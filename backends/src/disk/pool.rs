@@ -32,6 +32,8 @@ static HOLE_HASH: LazyLock<u128> =
 pub enum Work {
     Request(DiskOp, oneshot::Sender<DiskResult>),
     /// The others are tried once, since the guest's writes wait behind them.
+    Read(Range<u64>, oneshot::Sender<io::Result<Bytes>>),
+    /// A read with no simulated delay.
     Peek(Range<u64>, oneshot::Sender<io::Result<Bytes>>),
     /// A range of bytes that starts on a block.
     Hash(Range<u64>, oneshot::Sender<Vec<io::Result<u128>>>),
@@ -58,8 +60,11 @@ impl Work {
                 Access::Write(pages_around(bytes, 0).start..u64::MAX)
             }
             Self::MaxBytes(_) => Access::Read(0..0),
-            Self::Peek(range, _) | Self::Hash(range, _) | Self::Survey(range, _) => {
-                Access::Read(range.clone())
+            Self::Read(range, _)
+            | Self::Peek(range, _)
+            | Self::Hash(range, _)
+            | Self::Survey(range, _) => {
+                Access::Read(pages_around(range.start, (range.end - range.start) as usize))
             }
         }
     }
@@ -170,17 +175,19 @@ impl Common {
             let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1));
         }
         while let Some((ticket, work)) = self.next() {
+            let delay = if let Work::Peek(..) = work { Duration::ZERO } else { self.delay };
             match work {
                 Work::Request(op, answer) => {
                     let Some(result) = self.persist(|| self.perform(&op)) else { return };
                     self.stop_running();
-                    wait_exactly(self.delay);
+                    wait_exactly(delay);
                     self.finish(ticket);
                     let _ = answer.send(result);
                 }
-                Work::Peek(range, answer) => {
+                Work::Read(range, answer) | Work::Peek(range, answer) => {
                     let data = self.store.read(range.start, (range.end - range.start) as usize);
                     self.stop_running();
+                    wait_exactly(delay);
                     self.finish(ticket);
                     let _ = answer.send(data);
                 }

@@ -2,7 +2,7 @@
 
 use proto::cluster::Member;
 use proto::wire::{Frame, SharedEntry};
-use replication::{Action, Outcome, Reason};
+use replication::{Action, Message, Outcome, Reason};
 
 use super::lifecycle::Lifecycle;
 use super::{Held, Node, Takeover};
@@ -13,7 +13,12 @@ use crate::notice::{Loss, Notice};
 impl Node {
     pub(super) fn perform(&mut self, action: Action<SharedEntry, Held>) {
         match action {
-            Action::Send { to, message } => self.out.send(to, Frame::Protocol(message)),
+            Action::Send { to, mut message } => {
+                if let Message::Entry { payload, .. } = &mut message {
+                    self.leave_out_reads(to, payload);
+                }
+                self.out.send(to, Frame::Protocol(message));
+            }
             Action::Close(peer) => {
                 self.links.remove(&peer);
                 self.out.push(Effect::Close(peer));

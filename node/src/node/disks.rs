@@ -30,6 +30,15 @@ struct Pending {
     local: Option<(DiskResult, Duration)>,
     /// The followers whose copy lacks the write, and is not yet recorded as stale.
     mirrors: Vec<ReplicaId>,
+    /// The backups that are reading the same from their own copies.
+    readers: Vec<ReplicaId>,
+}
+
+impl Pending {
+    /// Since when this host has had the data, and the guest has waited only for `readers`.
+    fn awaits_readers_since(&self) -> Option<Duration> {
+        self.local.as_ref().filter(|_| !self.readers.is_empty()).map(|(_, since)| *since)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -61,8 +70,9 @@ impl Node {
             }
         }
         let grows_to = self.note_growth(disk, &op);
+        let (released_at, readers) = (self.now, self.pass_read_on(id, disk, &op));
         let pending =
-            Pending { released_at: self.now, disk, is_mirrored, grows_to, local: None, mirrors };
+            Pending { released_at, disk, is_mirrored, grows_to, local: None, mirrors, readers };
         self.disks.pending.insert(id, pending);
         self.out.push(Effect::Disk { ticket: Ticket::Guest(id), disk, op: op.clone() });
         self.copy_to_snapshot(disk, op);
@@ -86,6 +96,9 @@ impl Node {
                     self.out.send(primary, Frame::Mirror(Mirror::Done(request)));
                 }
             }
+            Ticket::LocalRead { primary, request, length } => {
+                self.own_copy_read(primary, request, length, result);
+            }
             Ticket::LastFlush => self.flushed(),
         }
     }
@@ -94,6 +107,35 @@ impl Node {
         if let Some(pending) = self.disks.pending.get_mut(&request) {
             pending.mirrors.retain(|&mirror| mirror != peer);
             self.complete_if_done(request);
+        }
+    }
+
+    /// Returns whether the guest was still waiting for this backup.
+    pub(super) fn reader_done(&mut self, peer: ReplicaId, request: RequestId) -> bool {
+        let Some(pending) = self.disks.pending.get_mut(&request) else { return false };
+        let was_awaited = pending.readers.contains(&peer);
+        pending.readers.retain(|&reader| reader != peer);
+        self.complete_if_done(request);
+        was_awaited
+    }
+
+    /// When the guest stops waiting for a backup to read its own copy.
+    pub(super) fn readers_due(&self) -> Option<Duration> {
+        let since = self.disks.pending.values().filter_map(Pending::awaits_readers_since).min();
+        Some(since? + self.config.limits.reader)
+    }
+
+    pub(super) fn pass_slow_readers(&mut self) {
+        let is_overdue = |since: Duration| self.now >= since + self.config.limits.reader;
+        let mut slow = Vec::new();
+        for (&request, pending) in &self.disks.pending {
+            if pending.awaits_readers_since().is_some_and(is_overdue) {
+                slow.extend(pending.readers.iter().map(|&peer| (peer, request)));
+            }
+        }
+        for (peer, request) in slow {
+            self.rest_reader(peer);
+            self.reader_done(peer, request);
         }
     }
 
@@ -120,6 +162,7 @@ impl Node {
         let is_stamped = !pending.is_mirrored || self.disks.stamped >= self.record().generation;
         if pending.local.is_some()
             && pending.mirrors.is_empty()
+            && pending.readers.is_empty()
             && is_stamped
             && !self.is_left_to_successor(pending)
             && let Some(Pending { released_at, disk, grows_to, local: Some((result, _)), .. }) =

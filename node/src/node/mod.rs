@@ -8,6 +8,7 @@ mod fence;
 mod health;
 mod joins;
 mod lifecycle;
+mod local_reads;
 mod peers;
 mod repairs;
 mod reports;
@@ -33,6 +34,7 @@ use self::health::Health;
 use self::joins::Join;
 pub use self::joins::{Admission, printable};
 use self::lifecycle::Lifecycle;
+use self::local_reads::LocalReads;
 use self::repairs::Repairs;
 use self::resize::Growth;
 use self::snapshot::Snapshot;
@@ -95,6 +97,7 @@ pub struct Node {
     links: BTreeSet<ReplicaId>,
     console: Hub,
     disks: Disks,
+    local_reads: LocalReads,
     growth: Growth,
     fencing: Fencing,
     health: Health,
@@ -157,6 +160,7 @@ impl Node {
             links: BTreeSet::new(),
             console: Hub::new(config.machine),
             disks: Disks::default(),
+            local_reads: LocalReads::default(),
             growth: Growth::default(),
             fencing: Fencing::default(),
             health: Health::default(),
@@ -233,7 +237,7 @@ impl Node {
     pub fn deadline(&self) -> Duration {
         // Routine work shares a heartbeat's wake-up if one comes within this slack.
         let tick = self.next_tick + self.config.limits.tick * 2 / 5;
-        self.replica.next_timeout().map_or(tick, |due| due.min(tick))
+        [self.replica.next_timeout(), self.readers_due()].into_iter().flatten().fold(tick, Ord::min)
     }
 
     /// Whether the guest must wait, for a slow backup, a full gate or a slow console.
@@ -287,12 +291,14 @@ impl Node {
     fn timeout(&mut self, progress: u64) {
         self.replica.set_progress(progress);
         self.replica.handle_timeout(self.now);
+        self.pass_slow_readers();
         if self.now < self.next_tick {
             return;
         }
         self.next_tick = self.now + self.config.limits.tick * 4 / 5;
         self.console.tick(&mut self.out, self.now);
         self.drop_slow_mirrors();
+        self.forget_reads_of_lost_links();
         self.abandon_stuck_joins();
         self.retry_fence();
         self.leave_if_unable_to_fence();

@@ -74,10 +74,20 @@ impl Node {
             Frame::Mirror(Mirror::Apply { request, disk, op }) => {
                 self.apply_to_mirror(peer, request, disk, op)
             }
+            Frame::Mirror(Mirror::Read { request, disk, offset, length }) => {
+                if from_primary {
+                    self.read_own_copy(peer, request, disk, offset, length);
+                }
+                Ok(())
+            }
             _ if !is_linked => Ok(()),
             Frame::Protocol(message) => self.message(peer, message),
             Frame::Mirror(Mirror::Done(request)) => {
                 self.mirror_done(peer, request);
+                Ok(())
+            }
+            Frame::Mirror(Mirror::HasRead { request, hash }) => {
+                self.backup_has_read(peer, request, hash);
                 Ok(())
             }
             Frame::Mirror(Mirror::Hashes(hashes)) if self.is_copying(peer) => {
@@ -106,8 +116,11 @@ impl Node {
     fn message(
         &mut self,
         peer: ReplicaId,
-        message: Message<proto::wire::SharedEntry>,
+        mut message: Message<proto::wire::SharedEntry>,
     ) -> Result<(), PeerError> {
+        if let Message::Entry { payload, .. } = &mut message {
+            self.put_back_reads(peer, payload)?;
+        }
         if let Message::Entry { seq, payload, .. } = &message
             && self.record().primary.id == peer
             && !self.stands_by()

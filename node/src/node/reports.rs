@@ -1,16 +1,20 @@
 //! What a node does about each report of its runner.
 
+use std::time::Duration;
+
 use proto::io::{DiskOp, DiskRequest};
 use proto::log::{Entry, HeldPacket, MAX_HELD_BYTES, MAX_HELD_PACKETS, OutputCursor};
 use proto::wire::Frame;
+use replication::Lag;
 
 use super::copy::CopyEvent;
 use super::{Held, Node, Takeover};
 use crate::mailbox::{Gated, Report};
 use crate::notice::Notice;
 
-/// With more than this on its way to a backup, reads wait at the gate.
+/// With more than this on its way to a backup, and for longer than this, reads wait at the gate.
 const MAX_BYTES_AHEAD: u64 = 2 << 20;
+const MAX_TIME_AHEAD: Duration = Duration::from_millis(8);
 
 impl Node {
     pub(super) fn report(&mut self, report: Report) {
@@ -111,12 +115,10 @@ impl Node {
         let is_read = |output: &Gated| {
             matches!(output, Gated::Disk(DiskRequest { op: DiskOp::Read { .. }, .. }))
         };
+        let is_congested = |lag: Lag| lag.bytes > MAX_BYTES_AHEAD && lag.age > MAX_TIME_AHEAD;
         let mut held = self.replica.held_entries().flat_map(|(_, held)| held);
         if !outputs.iter().any(is_read)
-            || self
-                .replica
-                .unacknowledged_bytes(self.now)
-                .is_none_or(|bytes| bytes > MAX_BYTES_AHEAD)
+            || self.replica.unacknowledged(self.now).is_none_or(is_congested)
             || held.any(|held| is_request(&held.output))
         {
             return Vec::new();

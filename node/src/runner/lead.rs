@@ -292,6 +292,7 @@ impl Leader {
         cx: &mut Context<impl Guest, impl RunnerHost>,
         (input, cursor): Next,
     ) -> Result<(), GuestError> {
+        self.stream.make_room(cx, input.bytes(), self.now)?;
         if let Err(error) = cx.guest.machine.deliver(&input) {
             // Any host on the network can send a frame that the device refuses.
             if matches!(input, Input::Packet { .. }) {

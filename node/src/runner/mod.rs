@@ -47,6 +47,11 @@ pub struct RunnerConfig {
 pub struct Cadence {
     /// The longest that a logged operation waits for its batch, when no output needs it sooner.
     pub batch: u64,
+    /// The same after a batch with no output, except in verified lockstep. Each batch wakes threads
+    /// on both hosts, and a longer one delays only a takeover that no client is waiting for.
+    pub quiet_batch: u64,
+    /// The longest that a batch waits once it holds much data.
+    pub bulk: u64,
     /// The longest that a packet waits for its batch, while every epoch adds several more.
     pub packet_train: u64,
     /// Between comparisons of the state and the next stretch of memory, when busy and when idle.
@@ -72,6 +77,8 @@ impl Default for Cadence {
     fn default() -> Self {
         Self {
             batch: 8 * MILLISECOND,
+            quiet_batch: 16 * MILLISECOND,
+            bulk: MILLISECOND,
             packet_train: 3 * MILLISECOND / 2,
             check: 16 * MILLISECOND,
             idle_check: 250 * MILLISECOND,

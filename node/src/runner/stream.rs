@@ -17,7 +17,10 @@ use super::guest::{Guest, GuestError, RecordingEnd, RunnerHost};
 use super::{Cadence, Context, MILLISECOND};
 use crate::mailbox::{Gated, Report};
 
-const MAX_BATCH_BYTES: usize = 1 << 20;
+/// A batch of this size is due soon. It is not due at once, since a guest that reads in bulk is about
+/// to ask for more, and that request should reach the disk before the link gets busy.
+const BULK_BYTES: usize = 1 << 20;
+const MAX_BATCH_BYTES: usize = 3 << 19;
 /// Packets of this size in all are worth a batch of their own.
 const TRAIN_BYTES: usize = 64 << 10;
 /// The pace of the rolling comparison: 32 MiB a second.
@@ -43,7 +46,11 @@ pub(super) struct Stream {
     awaits_acknowledgement: bool,
     /// Whether the machine has changed since the last checkpoint.
     changed: bool,
+    /// Whether the last batch had no output, and no output will wait for the next to be executed.
+    is_quiet: bool,
     shipped_at: u64,
+    /// When the batch reached `BULK_BYTES`.
+    bulky_since: Option<u64>,
     checked_at: u64,
     checkpointed_at: u64,
     /// The guest runs between checkpoints at least as long as the last one stopped it.
@@ -178,8 +185,11 @@ impl Stream {
             wanted.then_some(self.checkpointed_at + gap)
         } else if urgent || (self.epochs > 0 && self.waits_at_each_boundary()) {
             Some(0)
+        } else if let Some(since) = self.bulky_since {
+            Some(since + cx.config.cadence.bulk)
         } else if !self.records.is_empty() {
-            Some(self.shipped_at + cx.config.cadence.batch)
+            let Cadence { batch, quiet_batch, .. } = cx.config.cadence;
+            Some(self.shipped_at + if self.is_quiet { quiet_batch } else { batch })
         } else {
             let compares =
                 self.is_followed() && cx.strategy().mode() == Mode::Lockstep && !cx.host.is_held();
@@ -205,10 +215,22 @@ impl Stream {
         cx: &mut Context<impl Guest, impl RunnerHost>,
         now: u64,
     ) -> Result<(), GuestError> {
-        if self.logging && (self.bytes >= MAX_BATCH_BYTES || self.epochs >= MAX_BATCH_EPOCHS / 2) {
-            return self.ship(cx, now);
+        self.make_room(cx, 0, now)
+    }
+
+    /// Ships the batch unless it can take a record of `bytes` more.
+    #[inline]
+    pub fn make_room(
+        &mut self,
+        cx: &mut Context<impl Guest, impl RunnerHost>,
+        bytes: usize,
+        now: u64,
+    ) -> Result<(), GuestError> {
+        if self.bytes >= BULK_BYTES {
+            self.bulky_since.get_or_insert(now);
         }
-        Ok(())
+        let is_full = self.bytes + bytes > MAX_BATCH_BYTES || self.epochs >= MAX_BATCH_EPOCHS / 2;
+        if self.logging && is_full { self.ship(cx, now) } else { Ok(()) }
     }
 
     /// Makes an entry of all that has happened, and puts the waiting outputs behind it.
@@ -259,6 +281,8 @@ impl Stream {
         cx.host.record(&batch);
         let acknowledge = self.epochs > 0 && self.waits_at_each_boundary();
         (self.bytes, self.epochs, self.shipped_at) = (0, 0, now);
+        self.bulky_since = None;
+        self.is_quiet = self.outputs.is_empty() && !cx.strategy().repairs();
         self.append(cx, Entry::Batch(batch), acknowledge);
         Ok(())
     }

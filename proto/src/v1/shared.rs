@@ -166,6 +166,7 @@ impl Shared for Mirror {
             Self::Done(_) | Self::Compare { disk: _, first_block: _, blocks: _ } => Ok(()),
             Self::Hashes(_) => Ok(()),
             Self::Survey { disk: _, first_block: _ } => Err(NotInV1("surveying a mirror")),
+            Self::Read { .. } | Self::HasRead { .. } => Err(NotInV1("reading a backup's copy")),
         }
     }
 }

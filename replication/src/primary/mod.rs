@@ -16,7 +16,7 @@ use crate::action::{Action, Role};
 use crate::clock::Watch;
 use crate::context::Context;
 use crate::error::ProtocolError;
-use crate::lag::LagTracker;
+use crate::lag::{Lag, LagTracker};
 use crate::standby::Standby;
 use crate::tail::Tail;
 
@@ -130,9 +130,9 @@ impl<E: Clone> Primary<E> {
         self.least(|peer| peer.received)
     }
 
-    pub fn unacknowledged_bytes(&self, now: Duration) -> Option<u64> {
+    pub fn unacknowledged(&self, now: Duration) -> Option<Lag> {
         (self.phase == Phase::Live && self.fence == Fence::Done)
-            .then(|| self.lag.lag(now, self.acknowledged()).bytes)
+            .then(|| self.lag.lag(now, self.acknowledged()))
     }
 
     pub fn ready_backups(&self) -> usize {

@@ -7,8 +7,10 @@ use node::{
     Backend, CommandId, CopyTask, Departure, Effect, Failure, Loss, NodeEvent, Notice, Probe,
     Refusal, SnapshotStep, Ticket,
 };
-use proto::io::DiskOp;
-use replication::{HandoverError, Outcome, Role};
+use proto::io::{DiskOp, DiskResult, Input};
+use proto::log::{Entry, LogOp};
+use proto::wire::Frame;
+use replication::{HandoverError, Message, Outcome, Role};
 
 use super::World;
 use crate::arbiter::Exchange;
@@ -18,6 +20,14 @@ use crate::network::Wire;
 use crate::process::{DiskJob, Process, Replica};
 use crate::snapshot::SnapshotFiles;
 use crate::{NodeId, node_id};
+
+fn leaves_out_a_read(frame: &Frame) -> bool {
+    let Frame::Protocol(Message::Entry { payload, .. }) = frame else { return false };
+    let Entry::Batch(batch) = &**payload else { return false };
+    batch.records.iter().any(|record| {
+        matches!(record, LogOp::Input(Input::Disk { result: DiskResult::Data(data), .. }) if data.is_empty())
+    })
+}
 
 impl World {
     /// Returns whether the process goes on.
@@ -74,7 +84,7 @@ impl World {
         {
             self.checker.released(node, replica.live_after, replica.node.log_position().1);
         }
-        if let Effect::Disk { op: DiskOp::Read { .. }, .. } = effect {
+        if let Effect::Disk { ticket: Ticket::Guest(_), op: DiskOp::Read { .. }, .. } = effect {
             let (appended, released) = replica.node.log_position();
             self.tally().early_reads += u64::from(released < appended);
         }
@@ -87,6 +97,7 @@ impl World {
                 replica.vcpu.requests.push_back(request);
             }
             Effect::Send { to, frame } if self.network.reads(node, node_id(to)) => {
+                self.tally().local_reads += u64::from(leaves_out_a_read(&frame));
                 self.network.send(node, node_id(to), Wire::Frame(frame));
             }
             Effect::Close(peer) | Effect::Cut(peer) => {

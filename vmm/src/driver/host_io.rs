@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use backends::{FailureKind, Health, fence};
 use node::{Backend, DiskConfig, DiskKind, Failure, FenceMethod, NodeEvent, Probe, Ticket};
 use proto::cluster::{Member, Membership};
-use proto::io::DiskOp;
+use proto::io::{DiskOp, DiskResult};
 use proto::wire::Description;
 use replication::ArbiterRequest;
 use tracing::{debug, info};
@@ -40,8 +40,17 @@ fn failure(health: &Health) -> Option<Failure> {
 
 impl Driver<'_> {
     pub(super) fn submit(&mut self, ticket: Ticket, disk: u8, op: DiskOp) {
-        let done = self.parts.storage.disks[usize::from(disk)].submit(op);
-        self.spawn_event(async move { NodeEvent::Disk { ticket, result: done.await } });
+        let disk = &self.parts.storage.disks[usize::from(disk)];
+        if let (Ticket::LocalRead { .. }, &DiskOp::Read { offset, length }) = (ticket, &op) {
+            let read = disk.try_read(offset, length);
+            self.spawn_event(async move {
+                let result = read.await.map_or(DiskResult::Uncertain, DiskResult::Data);
+                NodeEvent::Disk { ticket, result }
+            });
+        } else {
+            let done = disk.submit(op);
+            self.spawn_event(async move { NodeEvent::Disk { ticket, result: done.await } });
+        }
     }
 
     pub(super) fn lock_disks(&mut self) {

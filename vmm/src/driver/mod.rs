@@ -50,6 +50,8 @@ use crate::{Error, host};
 const MAX_WAITING_MESSAGES: usize = 256;
 /// Messages and reports that are taken up together share their acknowledgements.
 const BURST: usize = 32;
+/// A shorter read crosses the link sooner than a backup could say that it has its own.
+const MIN_LOCAL_READ: u32 = 128 << 10;
 
 /// A machine on this host, ready to be led or followed.
 pub(crate) struct Parts {
@@ -142,9 +144,9 @@ pub(crate) struct Driver<'a> {
 fn node_config(context: &ProcessContext, parts: &Parts) -> Result<NodeConfig, Error> {
     let (config, description) = (&context.local.config, &parts.description);
     let strategy = Strategy::new(description.mode, description.verified);
+    let is_past_v1 = description.spec.model >= Model::V2;
     // On KVM with the PMU, sound replicas differ now and then.
-    let can_vote =
-        description.spec.model >= Model::V2 && description.processor.engine != EngineKind::KvmPmu;
+    let can_vote = is_past_v1 && description.processor.engine != EngineKind::KvmPmu;
     let mut protocol = replication::Config::new(strategy.release_rule(can_vote), parts.timeout);
     protocol.lag_age += 4 * config.simulation.link_delay;
     Ok(NodeConfig {
@@ -153,7 +155,8 @@ fn node_config(context: &ProcessContext, parts: &Parts) -> Result<NodeConfig, Er
         memory_bytes: description.spec.memory_bytes,
         disks: host_io::disk_configs(&parts.storage, description),
         block_bytes: backends::disk::BLOCK_BYTES,
-        is_past_v1: description.spec.model >= Model::V2,
+        min_local_read: is_past_v1.then_some(MIN_LOCAL_READ),
+        is_past_v1,
         has_arbiter: parts.arbiter.is_some(),
         has_fence_command: config.fence.is_some(),
         has_power_button: !description.built_in,
