@@ -1,5 +1,9 @@
 //! Medians, spreads and straight-line fits.
 
+use std::fmt;
+
+use serde::Serialize;
+
 /// The value that `fraction` of the others lie below, interpolated. Zero if there are none.
 pub fn quantile(values: impl IntoIterator<Item = f64>, fraction: f64) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
@@ -23,6 +27,50 @@ pub fn spread(values: impl IntoIterator<Item = f64>) -> f64 {
     let values: Vec<_> = values.into_iter().collect();
     let at = |fraction| quantile(values.iter().copied(), fraction);
     if at(0.5) > 0.0 { (at(0.75) - at(0.25)) / at(0.5) } else { 0.0 }
+}
+
+/// A median, and the range that holds the true one 19 times in 20. A range needs six values.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Estimate {
+    pub median: f64,
+    pub low: Option<f64>,
+    pub high: Option<f64>,
+}
+
+impl Estimate {
+    /// Of each value over its neighbour in time, which cancels the host's drift. `None` if there is
+    /// no such pair.
+    pub fn of_ratios(
+        values: impl IntoIterator<Item = f64>,
+        neighbours: impl IntoIterator<Item = f64>,
+    ) -> Option<Self> {
+        let mut ratios: Vec<_> = values.into_iter().zip(neighbours).map(|(a, b)| a / b).collect();
+        ratios.sort_by(f64::total_cmp);
+        let last = ratios.len().checked_sub(1)?;
+        let range = outliers(ratios.len()).map(|outside| (ratios[outside], ratios[last - outside]));
+        let (low, high) = range.unzip();
+        Some(Self { median: median(ratios), low, high })
+    }
+}
+
+/// How many of `count` values lie beyond each end of their median's 95% range. The number below the
+/// true median is binomial, and each tail may have 2.5%.
+fn outliers(count: usize) -> Option<usize> {
+    let (mut log_chance, mut tail) = (count as f64 * 0.5f64.ln(), 0.0);
+    let is_unlikely = |&below: &usize| {
+        tail += log_chance.exp();
+        log_chance += ((count - below) as f64 / (below + 1) as f64).ln();
+        tail <= 0.025
+    };
+    (0..count).take_while(is_unlikely).count().checked_sub(1)
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:.2}", self.median)?;
+        let range = self.low.zip(self.high);
+        range.map_or(Ok(()), |(low, high)| write!(formatter, " ({low:.2} to {high:.2})"))
+    }
 }
 
 pub fn geometric_mean(values: &[f64]) -> f64 {
@@ -86,6 +134,16 @@ mod tests {
         assert_eq!(spread([9.0, 9.0, 10.0, 11.0, 500.0]), 0.2);
         assert_eq!(spread([5.0]), 0.0);
         assert_eq!(spread([]), 0.0);
+    }
+
+    #[test]
+    fn ratios_of_neighbours_do_not_follow_a_drifting_host() {
+        let speeds = || (1..=101).map(f64::from);
+        let noise = (0..=100).map(|step| 1.0 + f64::from(step * 37 % 101) / 100.0);
+        let estimate = Estimate::of_ratios(speeds().zip(noise).map(|(a, b)| a * b), speeds());
+        assert_eq!(estimate.unwrap().to_string(), "1.50 (1.40 to 1.60)");
+        assert_eq!(Estimate::of_ratios([1.0], []), None);
+        assert_eq!([5, 6, 10, 20].map(outliers), [None, Some(0), Some(1), Some(5)]);
     }
 
     #[test]

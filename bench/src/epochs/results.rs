@@ -8,13 +8,14 @@ use super::{Runs, Sample, paper};
 use crate::program::Kind;
 use crate::rig::{Arrangement, Protection};
 use crate::settings::{Workload, distinct};
-use crate::stats::{geometric_mean, maximum, median, spread};
+use crate::stats::{Estimate, geometric_mean, maximum, median, spread};
 
 #[derive(Default, Serialize)]
 pub struct Findings {
     #[serde(skip)]
     pub rows: Vec<Row>,
     pub baselines: Vec<Baseline>,
+    pub over_side_by_side: Vec<Overhead>,
     pub means: Vec<Mean>,
     pub models: Vec<Fit>,
     pub recommendations: Vec<Recommendation>,
@@ -55,6 +56,17 @@ pub struct Mean {
     pub epoch: u64,
     pub np: f64,
     pub np_replication: f64,
+}
+
+/// A pair's time over that of the two unprotected machines that ran at once in the same repetition.
+#[derive(Serialize)]
+pub struct Overhead {
+    pub workload: Workload,
+    #[serde(flatten)]
+    pub protection: Protection,
+    pub epoch: u64,
+    #[serde(flatten)]
+    pub ratio: Estimate,
 }
 
 /// The two denominators.
@@ -108,7 +120,12 @@ impl Findings {
             };
             let baseline = baseline(runs, &cells(None));
             for &protection in &series {
-                findings.add_series(&baseline, protection, &cells(Some(protection)));
+                findings.add_series(
+                    &baseline,
+                    &runs.side_by_side,
+                    protection,
+                    &cells(Some(protection)),
+                );
             }
             findings.baselines.push(baseline);
         }
@@ -156,7 +173,13 @@ impl Findings {
         self.recommendations = series.into_iter().filter_map(advise).collect();
     }
 
-    fn add_series(&mut self, base: &Baseline, protection: Protection, cells: &[(u64, &[Sample])]) {
+    fn add_series(
+        &mut self,
+        base: &Baseline,
+        side_by_side: &[f64],
+        protection: Protection,
+        cells: &[(u64, &[Sample])],
+    ) {
         let Baseline { workload, rounds, host_seconds, unprotected_seconds, .. } = *base;
         let medians: Vec<_> = cells.iter().map(|(epoch, runs)| (*epoch, medians(runs))).collect();
         let size = rounds as f64;
@@ -164,6 +187,9 @@ impl Findings {
         let published = paper::points(workload, protection);
         for ((epoch, sample), (_, samples)) in medians.into_iter().zip(cells) {
             let seconds = sample.seconds * size;
+            if let Some(ratio) = Estimate::of_ratios(times(samples), side_by_side.to_vec()) {
+                self.over_side_by_side.push(Overhead { workload, protection, epoch, ratio });
+            }
             self.rows.push(Row {
                 workload,
                 protocol: protection.protocol,

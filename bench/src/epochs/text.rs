@@ -1,7 +1,7 @@
 //! The findings as tables and sentences.
 
 use super::model::{NEGLIGIBLE, Terms};
-use super::results::{Findings, Row};
+use super::results::{Findings, Overhead, Row};
 use crate::rig::Conditions;
 use crate::settings::Workload;
 use crate::table::{MIB, Table, count, number, optional, percent};
@@ -19,6 +19,7 @@ pub fn describe(findings: &Findings, conditions: &Conditions) -> Vec<String> {
     } else {
         sections.push(ratios(findings).to_string());
     }
+    sections.extend(over_side_by_side(findings));
     sections.extend([costs(findings).to_string(), baselines(findings).to_string()]);
     sections.extend(models(findings));
     sections.extend(findings.recommendations.iter().map(|advice| {
@@ -64,6 +65,16 @@ fn ratios(findings: &Findings) -> Table {
             optional(row.np_paper, ratio),
         ]
     })
+}
+
+fn over_side_by_side(findings: &Findings) -> Option<String> {
+    let mut table = Table::new(2, ["Workload", "Protocol", "Epoch", "Over two at once"]);
+    for Overhead { workload, protection, epoch, ratio } in &findings.over_side_by_side {
+        table.row([workload.to_string(), protection.to_string(), count(*epoch), ratio.to_string()]);
+    }
+    let legend =
+        "What replication adds, with the 95% range of that median from six repetitions on:";
+    (!findings.over_side_by_side.is_empty()).then(|| format!("{legend}\n\n{table}"))
 }
 
 fn costs(findings: &Findings) -> Table {

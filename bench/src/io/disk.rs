@@ -1,8 +1,10 @@
 //! Sequential writes to new space on a disk, and reads of what was written.
 
 use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use backends::disk::{self, Format};
 
 use super::{Io, Sample, Subject};
@@ -28,11 +30,13 @@ pub(super) fn measure(rig: &Rig, io: &Io, program: Option<&Path>) -> Result<Vec<
         flags.push(flag);
     }
     let mut subject = Subject::boot(rig, program, flags)?;
-    // The first pass would also time the translation of the guest's code, and the host's first
+    // The first passes would also time the translation of the guest's code, and the host's first
     // touch of the memory that becomes the guest's cache.
     let first = "/dev/$(ls /sys/class/scsi_disk/*:1/device/block)";
     let warm_up = format!("dd bs=1M count={size} status=none if=/dev/zero of={first} conv=fsync");
     subject.guest.run(&format!("{warm_up} seek={}", 2 * size))?;
+    let warm_up = format!("dd bs=1M count={size} status=none if={first} of=/dev/null");
+    subject.guest.run(&format!("{warm_up} skip={}", 2 * size))?;
     // The root is the first unit on the bus.
     for (unit, (name, _)) in (1..).zip(disks) {
         let name = name.replace('.', " ");
@@ -51,5 +55,33 @@ pub(super) fn measure(rig: &Rig, io: &Io, program: Option<&Path>) -> Result<Vec<
             subject.measure(format!("{verb}, {name}, MiB"), work)?;
         }
     }
-    subject.finish()
+    let mut samples = subject.finish()?;
+    if program.is_none() {
+        samples.extend(on_host(folder.path(), size)?);
+    }
+    Ok(samples)
+}
+
+/// What the storage takes with no machine in the way: as a shared disk, and as both copies of a
+/// mirror at once. A file system without direct I/O gets no figures.
+fn on_host(folder: &Path, mebibytes: u64) -> Result<Vec<Sample>> {
+    let mut samples = Vec::new();
+    for (mode, copies, flags) in [("shared", 1, "direct,dsync"), ("mirror", 2, "direct")] {
+        let start = |copy| {
+            let name = format!("host-{mode}-{copy}.raw");
+            disk::create(&folder.join(&name), Format::Raw, mebibytes << 20)?;
+            let mut dd = Command::new("dd");
+            dd.args(["if=/dev/zero", "bs=1M", "conv=notrunc,fsync"]);
+            dd.args([format!("of={name}"), format!("count={mebibytes}"), format!("oflag={flags}")]);
+            dd.current_dir(folder).stderr(Stdio::null()).spawn().context("cannot run dd")
+        };
+        let (began, mut is_written) = (Instant::now(), true);
+        for mut dd in (0..copies).map(start).collect::<Result<Vec<_>>>()? {
+            is_written &= dd.wait()?.success();
+        }
+        let per_second = mebibytes as f64 / began.elapsed().as_secs_f64();
+        let name = format!("The host's own write, {mode}, MiB");
+        samples.extend(is_written.then_some(Sample { name, per_second, cpu_seconds: None }));
+    }
+    Ok(samples)
 }

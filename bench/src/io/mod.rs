@@ -18,7 +18,7 @@ use crate::network::START_REDIS;
 use crate::redis::{self, Counter};
 use crate::rig::{Arrangement, CALM_TIMEOUT, Rig, duration_flag, flag};
 use crate::settings::Settings;
-use crate::stats::{median, spread};
+use crate::stats::{Estimate, median, spread};
 use crate::table::{Table, number, optional, percent};
 use crate::{Report, host};
 
@@ -48,7 +48,7 @@ struct Sample {
     name: String,
     per_second: f64,
     /// Of all the pair's processes, for each unit moved.
-    cpu_seconds: f64,
+    cpu_seconds: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -56,10 +56,13 @@ struct Row {
     figure: String,
     per_second: f64,
     spread: f64,
-    cpu_us_per_unit: f64,
+    cpu_us_per_unit: Option<f64>,
     other_per_second: Option<f64>,
     other_cpu_us_per_unit: Option<f64>,
+    /// The median over the repetitions, and its 95% range.
     ratio: Option<f64>,
+    ratio_low: Option<f64>,
+    ratio_high: Option<f64>,
 }
 
 /// A pair, and what has been measured on it.
@@ -90,7 +93,7 @@ impl Subject {
         let (cpu_before, began) = (cpu_seconds()?, Instant::now());
         let units = work(&mut self.guest)?;
         let per_second = units / began.elapsed().as_secs_f64();
-        let cpu_seconds = (cpu_seconds()? - cpu_before) / units;
+        let cpu_seconds = Some((cpu_seconds()? - cpu_before) / units);
         self.samples.push(Sample { name, per_second, cpu_seconds });
         self.guest.process.check_unbroken()
     }
@@ -155,19 +158,23 @@ fn measure_redis(rig: &Rig, program: Option<&Path>) -> Result<Vec<Sample>> {
 
 fn rows(ours: &[Sample], theirs: &[Sample]) -> Vec<Row> {
     let row = |figure: String| {
-        let values = |samples: &[Sample], of: fn(&Sample) -> f64| -> Vec<f64> {
-            samples.iter().filter(|sample| sample.name == figure).map(of).collect()
+        let values = |samples: &[Sample], of: fn(&Sample) -> Option<f64>| -> Vec<f64> {
+            samples.iter().filter(|sample| sample.name == figure).filter_map(of).collect()
         };
-        let other = |of| Some(values(theirs, of)).filter(|all| !all.is_empty()).map(median);
-        let (rate, cpu) = (|it: &Sample| it.per_second, |it: &Sample| it.cpu_seconds * 1e6);
-        let (per_second, other_per_second) = (median(values(ours, rate)), other(rate));
+        let middle =
+            |samples, of| Some(values(samples, of)).filter(|all| !all.is_empty()).map(median);
+        let rate = |it: &Sample| Some(it.per_second);
+        let cpu = |it: &Sample| Some(it.cpu_seconds? * 1e6);
+        let ratio = Estimate::of_ratios(values(ours, rate), values(theirs, rate));
         Row {
-            per_second,
+            per_second: median(values(ours, rate)),
             spread: spread(values(ours, rate)),
-            cpu_us_per_unit: median(values(ours, cpu)),
-            other_per_second,
-            other_cpu_us_per_unit: other(cpu),
-            ratio: other_per_second.map(|other| per_second / other),
+            cpu_us_per_unit: middle(ours, cpu),
+            other_per_second: middle(theirs, rate),
+            other_cpu_us_per_unit: middle(theirs, cpu),
+            ratio: ratio.map(|ratio| ratio.median),
+            ratio_low: ratio.and_then(|ratio| ratio.low),
+            ratio_high: ratio.and_then(|ratio| ratio.high),
             figure,
         }
     };
@@ -176,8 +183,17 @@ fn rows(ours: &[Sample], theirs: &[Sample]) -> Vec<Row> {
 }
 
 fn describe(rows: &[Row]) -> String {
-    let heads =
-        ["", "a second", "spread", "CPU µs each", "other: a second", "CPU µs each", "ratio"];
+    let heads = [
+        "",
+        "a second",
+        "spread",
+        "CPU µs each",
+        "other: a second",
+        "CPU µs each",
+        "ratio",
+        "from",
+        "to",
+    ];
     let columns = if rows.iter().any(|row| row.ratio.is_some()) { heads.len() } else { 4 };
     let mut table = Table::new(1, heads.into_iter().take(columns));
     for row in rows {
@@ -185,10 +201,21 @@ fn describe(rows: &[Row]) -> String {
             row.figure.clone(),
             number(row.per_second),
             percent(row.spread),
-            number(row.cpu_us_per_unit),
+            optional(row.cpu_us_per_unit, number),
         ];
-        let theirs = [row.other_per_second, row.other_cpu_us_per_unit, row.ratio];
+        let theirs = [
+            row.other_per_second,
+            row.other_cpu_us_per_unit,
+            row.ratio,
+            row.ratio_low,
+            row.ratio_high,
+        ];
         table.row(ours.into_iter().chain(theirs.map(|it| optional(it, number))).take(columns));
     }
-    format!("A pair in lockstep. CPU time is that of all its processes together.\n\n{table}")
+    let range = if columns > 4 {
+        "\nA ratio is a median, with its 95% range from six repetitions on."
+    } else {
+        ""
+    };
+    format!("A pair in lockstep. CPU time is that of all its processes together.{range}\n\n{table}")
 }
