@@ -81,6 +81,7 @@ impl Translator {
         result
     }
 
+    #[inline(always)]
     fn code_at_rip(&mut self, pace: Pace) -> Result<crate::compile::Entry, Fault> {
         self.cache.make_room(&mut self.context.tables);
         Ok(self.code_for_rip(pace)?.1)
@@ -216,6 +217,7 @@ impl Translator {
     }
 
     /// Spares the next run a search for the code at which this one stopped.
+    #[inline(always)]
     fn expect_resumption(&mut self, site: Site) {
         if self.cache.compiler.options.regions
             && let Some(identity) = self.known_identity(self.pc())

@@ -169,7 +169,7 @@ impl Translator {
 
     /// Chooses the mode of the code to run next. It holds until Rust emulates an instruction or
     /// delivers an event.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn select_mode(&mut self) -> Result<(), Fault> {
         self.mode = if self.is_64_bit() { Mode::Long } else { self.prepare_legacy_mode()? };
         if self.has_losses() {

@@ -312,7 +312,7 @@ impl Cache {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn entry(
         &mut self,
         identity: u16,
