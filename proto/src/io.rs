@@ -12,6 +12,8 @@ pub const MAX_OUTSTANDING_BYTES: usize = 16 << 20;
 /// Since model 2, a disk takes no further request while those outstanding move this much. All of it
 /// may be on the link to a backup at once, ahead of a small reply.
 pub const MAX_BYTES_IN_FLIGHT: usize = 4 << 20;
+/// The same for a further write. Some must pass the gate while the storage is busy with the others.
+pub const MAX_WRITE_BYTES_IN_FLIGHT: usize = 8 << 20;
 /// What a frame holds besides its payload: an Ethernet header with one VLAN tag, and no checksum.
 pub const FRAME_HEADER_BYTES: usize = 18;
 /// The longest Ethernet frame at the standard MTU.

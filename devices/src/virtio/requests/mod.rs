@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use proto::io::{
     DiskOp, DiskRequest, DiskResult, MAX_BYTES_IN_FLIGHT, MAX_DISK_TRANSFER, MAX_OUTSTANDING_BYTES,
-    MAX_OUTSTANDING_REQUESTS, RequestId,
+    MAX_OUTSTANDING_REQUESTS, MAX_WRITE_BYTES_IN_FLIGHT, RequestId,
 };
 use proto::spec::{DiskBus, Model, SECTOR_BYTES};
 
@@ -67,11 +67,12 @@ impl Requests {
     /// Whether `disk` may take a request that carries `write_bytes` now.
     pub(super) fn admits(&self, disk: u8, write_bytes: usize) -> bool {
         let pending = &self.state.pending;
+        let most = if write_bytes == 0 { MAX_BYTES_IN_FLIGHT } else { MAX_WRITE_BYTES_IN_FLIGHT };
         pending.len() < MAX_OUTSTANDING_REQUESTS
             && self.state.write_bytes() + write_bytes <= MAX_OUTSTANDING_BYTES
             && !pending.iter().any(|held| held.request.disk == disk && held.waiter.is_none())
             && (self.disks[usize::from(disk)].model == Model::V1
-                || self.bytes_in_flight(disk) < MAX_BYTES_IN_FLIGHT)
+                || self.bytes_in_flight(disk) < most)
     }
 
     fn bytes_in_flight(&self, disk: u8) -> usize {

@@ -154,3 +154,15 @@ fn model_2_keeps_few_large_reads_in_flight() {
     driver.complete(&requests[0], DiskResult::Data(vec![0; 1 << 20].into()));
     driver.only_request();
 }
+
+#[test]
+fn model_2_keeps_more_large_writes_in_flight() {
+    let mut driver = Driver::model_2();
+    for tag in 0..10 {
+        driver.command(0, tag, &[0x2a, 0, 0, 0, 0, 0, 0, 8, 0], &vec![1; 1 << 20], 0);
+    }
+    let requests = driver.disk_requests();
+    assert_eq!(requests.len(), MAX_WRITE_BYTES_IN_FLIGHT >> 20);
+    driver.complete(&requests[0], DiskResult::Done);
+    driver.only_request();
+}
