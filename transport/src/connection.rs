@@ -4,10 +4,9 @@ use std::net::SocketAddr;
 use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 
 use crate::error::Failure;
-use crate::{Error, Key, Reader, Refusal, Version, Writer, handshake};
+use crate::{Error, Key, Reader, Refusal, Version, Writer, handshake, socket};
 
 /// A connection whose peer has passed the handshake.
 pub struct Connection {
@@ -84,7 +83,7 @@ pub async fn connect_with(
     })?;
     require_loopback_or_key(address, &candidates, key)?;
     let connecting =
-        async { handshake::client(TcpStream::connect(&*candidates).await?, key, version).await };
+        async { handshake::client(socket::connect(&candidates).await?, key, version).await };
     handshake::in_time(connecting).await.map_err(|failure| failure.about(address))
 }
 

@@ -14,6 +14,7 @@ mod handshake;
 mod key;
 mod listener;
 mod owner;
+mod socket;
 mod tls;
 
 pub use connection::{Connection, connect, connect_with};

@@ -48,6 +48,7 @@ impl Listener {
         // Only the first: moving on from a taken port would hide the clash.
         let first = candidates.first().ok_or_else(|| Error::BadAddress(address.into()))?;
         let socket = std::net::TcpListener::bind(first).map_err(failed)?;
+        crate::socket::avoid_pacing(&socket);
         socket.set_nonblocking(true).map_err(failed)?;
         let socket = TcpListener::from_std(socket).map_err(failed)?;
         let address = socket.local_addr().map_err(failed)?;
