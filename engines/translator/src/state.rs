@@ -57,6 +57,7 @@ impl Translator {
         (fpu.fop, fpu.fip, fpu.fdp) = (0, 0, 0);
         self.normalise_x87();
         self.units_changed();
+        self.cache.keep_expected_entry();
         (self.pace, self.needs_step) = (Pace::Either, false);
         Ok(())
     }

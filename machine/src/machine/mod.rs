@@ -166,7 +166,8 @@ impl Machine {
         let left = self.spec.epoch_length - self.board.executed;
         let stop = self.engine.run(budget.min(left), &mut self.board)?;
         self.board.executed += stop.executed;
-        let is_stuck = self.note_activity(stop.exit)?;
+        self.activity = self.activity_after(stop.exit);
+        let is_stuck = stop.exit == Exit::Halted && self.examine_halt()?;
 
         if self.epoch_goes_on(stop, budget, left) {
             return Ok(None);
@@ -237,20 +238,17 @@ impl Machine {
 
     /// Returns whether the processor was found halted with interrupts off. When it is looked at
     /// depends only on the machine's state, so every replica finds that in the same epoch.
-    fn note_activity(&mut self, exit: Exit) -> Result<bool, MachineError> {
+    fn examine_halt(&mut self) -> Result<bool, MachineError> {
         let board = &self.board;
         // Reading the whole state is slow, so a halt that something is about to end is let be.
-        let is_suspect = || {
-            let expects_nothing = board.next_timer().is_none() && !board.virtio.has_outstanding();
-            board.has_interrupt() || board.executed == 0 || expects_nothing
-        };
-        self.activity = match exit {
-            Exit::Halted if is_suspect() => Activity::of(&self.engine.save()?),
-            _ => self.activity_after(exit),
-        };
+        let expects_nothing = board.next_timer().is_none() && !board.virtio.has_outstanding();
+        if board.has_interrupt() || board.executed == 0 || expects_nothing {
+            self.activity = Activity::of(&self.engine.save()?);
+        }
         Ok(self.activity == Activity::Stuck)
     }
 
+    #[inline]
     fn activity_after(&self, exit: Exit) -> Activity {
         match exit {
             Exit::Halted => Activity::Halted,
@@ -266,7 +264,7 @@ impl Machine {
         self.health.failure.is_none() && self.board.watchdog_timer().is_none()
     }
 
-    #[inline]
+    #[inline(always)]
     fn close_epoch(&mut self) -> Result<(), MachineError> {
         let executed = self.board.close_epoch();
         let registers = self.engine.digest()?;

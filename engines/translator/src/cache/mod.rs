@@ -322,20 +322,31 @@ impl Cache {
     ) -> Option<Entry> {
         let pace = if self.compiler.options.regions { pace } else { Pace::Exact };
         let name = |exact| Name::new(identity, offset, variant, exact);
-        pace.find(|exact| self.recent.get(name(exact))).or_else(|| {
-            let entries = &self.page(identity).entries;
-            let (exact, entry) =
-                pace.find(|exact| Some((exact, *entries.get(&key(offset, variant, exact))?)))?;
-            self.recent.insert(name(exact), entry);
-            Some(entry)
-        })
+        if pace != Pace::Fast
+            && let Some(entry) = self.recent.stop_at(name(true))
+        {
+            return Some(entry);
+        }
+        if let Some(entry) = pace.find(|exact| self.recent.get(name(exact))) {
+            return Some(entry);
+        }
+        let entries = &self.page(identity).entries;
+        let (exact, entry) =
+            pace.find(|exact| Some((exact, *entries.get(&key(offset, variant, exact))?)))?;
+        self.recent.insert(name(exact), entry);
+        Some(entry)
     }
 
     /// Says that the next run may start at `direct`, in an exact block for `offset` in the page.
-    #[inline]
+    #[inline(always)]
     pub fn expect_entry(&mut self, identity: u16, offset: u16, variant: Variant, direct: u32) {
-        self.recent
-            .insert(Name::new(identity, offset, variant, true), Entry { direct, checked: None });
+        let name = Name::new(identity, offset, variant, true);
+        self.recent.note_stop(name, Entry { direct, checked: None });
+    }
+
+    /// Keeps that entry beyond the next run, which is another processor's.
+    pub fn keep_expected_entry(&mut self) {
+        self.recent.keep_stop();
     }
 
     /// Compiles `source`, for which [`Cache::make_room`] has made room.

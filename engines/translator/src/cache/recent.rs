@@ -22,27 +22,46 @@ impl Name {
     }
 }
 
-pub struct Recent(Box<[(Name, Entry); 1 << SLOT_BITS]>);
+pub struct Recent {
+    slots: Box<[(Name, Entry); 1 << SLOT_BITS]>,
+    /// Where the last run stopped. The guest has often pushed a slot out of the processor's cache.
+    stop: (Name, Entry),
+}
 
 impl Recent {
     const EMPTY: (Name, Entry) = (Name(0), Entry { direct: 0, checked: None });
 
     pub fn new() -> Self {
-        Self(Box::new([Self::EMPTY; 1 << SLOT_BITS]))
+        Self { slots: Box::new([Self::EMPTY; 1 << SLOT_BITS]), stop: Self::EMPTY }
     }
 
     #[inline]
     pub fn get(&self, name: Name) -> Option<Entry> {
-        let (held, entry) = self.0[name.slot()];
+        let (held, entry) = self.slots[name.slot()];
         (held == name).then_some(entry)
     }
 
     #[inline]
     pub fn insert(&mut self, name: Name, entry: Entry) {
-        self.0[name.slot()] = (name, entry);
+        self.slots[name.slot()] = (name, entry);
+    }
+
+    #[inline]
+    pub fn stop_at(&self, name: Name) -> Option<Entry> {
+        (self.stop.0 == name).then_some(self.stop.1)
+    }
+
+    #[inline]
+    pub fn note_stop(&mut self, name: Name, entry: Entry) {
+        self.stop = (name, entry);
+    }
+
+    pub fn keep_stop(&mut self) {
+        self.insert(self.stop.0, self.stop.1);
     }
 
     pub fn clear(&mut self) {
-        self.0.fill(Self::EMPTY);
+        self.slots.fill(Self::EMPTY);
+        self.stop = Self::EMPTY;
     }
 }

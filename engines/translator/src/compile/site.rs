@@ -15,16 +15,20 @@ pub enum Pace {
     Fast,
     /// A block that checks the budget before each instruction, and each access by itself.
     Exact,
-    /// A region if one starts here. The middle of a region is not worth another.
+    /// The block that the last run stopped in, or else a region if one starts here. The middle of a
+    /// region is not worth another.
     Either,
 }
 
 impl Pace {
     /// The first code that `look` finds, of the kinds that will do. It is told whether to look for
     /// an exact block.
-    #[inline]
+    #[inline(always)]
     pub fn find<T>(self, mut look: impl FnMut(bool) -> Option<T>) -> Option<T> {
-        look(self == Self::Exact).or_else(|| (self == Self::Either).then(|| look(true)).flatten())
+        match look(self == Self::Exact) {
+            None if self == Self::Either => look(true),
+            found => found,
+        }
     }
 }
 

@@ -378,14 +378,19 @@ impl Translator {
     }
 
     /// Drops what was made from pages that a device or the monitor has written.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn absorb_outside_writes(&mut self) {
         if self.memory.ram.any_disturbed() {
-            for page in self.memory.ram.take_disturbed() {
-                self.cache.drop_page(&mut self.context.tables, page);
-                self.tlb.table_changed(&mut self.context.tables, page);
-                self.windows.note_write(page);
-            }
+            self.drop_disturbed_pages();
+        }
+    }
+
+    #[cold]
+    fn drop_disturbed_pages(&mut self) {
+        for page in self.memory.ram.take_disturbed() {
+            self.cache.drop_page(&mut self.context.tables, page);
+            self.tlb.table_changed(&mut self.context.tables, page);
+            self.windows.note_write(page);
         }
     }
 
