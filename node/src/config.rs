@@ -16,10 +16,9 @@ pub struct NodeConfig {
     /// The unit in which mirrors are compared.
     pub block_bytes: u64,
     /// A read of a mirror this long is also made on each backup's copy, and stays off the link.
-    /// `None` in model 1.
-    pub min_local_read: Option<u32>,
-    /// Whether the machine is of model 2 or later. Its joiners then answer `Mirror::Survey`, and its
-    /// snapshots may hold outstanding disk requests.
+    pub min_local_read: u32,
+    /// Whether the machine is of model 2 or later. Its backups then answer `Mirror::Survey` and
+    /// `Mirror::Read`, and its snapshots may hold outstanding disk requests.
     pub is_past_v1: bool,
     /// Whether backups may join. A machine that runs alone has no arbiter.
     pub has_arbiter: bool,

@@ -125,7 +125,7 @@ impl Setup {
             memory_bytes: 8 * PAGES as u64,
             disks: vec![DiskConfig { bytes: disk_bytes, kind }],
             block_bytes: BLOCK_BYTES,
-            min_local_read: self.is_past_v1.then_some(BLOCK_BYTES as u32),
+            min_local_read: BLOCK_BYTES as u32,
             is_past_v1: self.is_past_v1,
             has_arbiter: true,
             has_fence_command,

@@ -111,6 +111,6 @@ impl Machine {
 
     /// A hash of each register or group and of each device, in a fixed order.
     pub fn state_digests(&mut self) -> Result<Vec<(&'static str, u64)>, MachineError> {
-        Ok(self.save()?.digests())
+        Ok(self.save()?.into_digests())
     }
 }

@@ -115,17 +115,16 @@ impl MachineState {
     }
 
     /// A named hash of each part. The chained digest comes last, since any difference changes it.
-    pub fn digests(&self) -> Vec<(&'static str, u64)> {
-        let Self { model, cpu, board, progress, added } = self;
-        let mut digests = processor_digests(cpu);
-        digests.extend((*model != Model::V1).then(|| ("extended registers", of(&cpu.extended))));
-        let mut board = board.clone();
-        // The chained digest has that data already, and a guest that writes in bulk has megabytes.
-        if *model != Model::V1 {
+    pub fn into_digests(self) -> Vec<(&'static str, u64)> {
+        let Self { model, cpu, mut board, progress, added } = self;
+        let mut digests = processor_digests(&cpu);
+        if model != Model::V1 {
+            digests.push(("extended registers", of(&cpu.extended)));
+            // The chained digest has that data already, and a guest that writes in bulk has megabytes.
             board.virtio.requests.forget_write_data();
         }
         digests.extend(board_sections(&board).digests().chain(added.digests()));
-        digests.push((sections::HISTORY.name, of(progress)));
+        digests.push((sections::HISTORY.name, of(&progress)));
         digests
     }
 }

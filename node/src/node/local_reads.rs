@@ -142,7 +142,8 @@ impl Node {
         let (&DiskOp::Read { offset, length }, config) = (op, &self.config) else {
             return Vec::new();
         };
-        if config.min_local_read.is_none_or(|least| length < least)
+        if !config.is_past_v1
+            || length < config.min_local_read
             || !config.is_mirror(disk)
             || config.strategy.mode() == Mode::Checkpoint
         {

@@ -155,7 +155,7 @@ fn node_config(context: &ProcessContext, parts: &Parts) -> Result<NodeConfig, Er
         memory_bytes: description.spec.memory_bytes,
         disks: host_io::disk_configs(&parts.storage, description),
         block_bytes: backends::disk::BLOCK_BYTES,
-        min_local_read: is_past_v1.then_some(MIN_LOCAL_READ),
+        min_local_read: MIN_LOCAL_READ,
         is_past_v1,
         has_arbiter: parts.arbiter.is_some(),
         has_fence_command: config.fence.is_some(),
