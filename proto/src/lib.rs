@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod aligned;
 pub mod archive;
 pub mod bounded;
 pub mod cluster;

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::sync::{Mutex, RwLock, RwLockReadGuard};
+use std::sync::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 use bytes::Bytes;
 
@@ -14,6 +14,8 @@ use super::store::{Clear, Medium, PAGE_BYTES, Store, clear_by_writing};
 
 /// With this much kept, a write syncs first, although the guest has not asked for it.
 const MAX_UNSYNCED_BYTES: usize = 64 << 20;
+/// With this much, a sync begins beside the guest's further writes.
+const SYNC_AHEAD_BYTES: usize = 16 << 20;
 /// A write this long starts for the storage at once. The storage then works beside a guest that
 /// writes in bulk, and the next sync is short.
 const BULK_BYTES: usize = 256 << 10;
@@ -25,12 +27,22 @@ pub struct Cached<M> {
     damaged: RwLock<bool>,
     /// The kernel reports a failure to only one of the syncs that run at once.
     syncing: Mutex<()>,
+    /// A file system lets one write at a time into a file's cache, and the others spin meanwhile.
+    writing_bulk: Mutex<()>,
 }
 
 #[derive(Default)]
 struct Unsynced {
     changes: VecDeque<Change>,
     bytes: usize,
+    /// The last sync failed, and no request was told.
+    has_unseen_failure: bool,
+}
+
+impl Unsynced {
+    fn blocks_writes(&self) -> bool {
+        self.bytes >= MAX_UNSYNCED_BYTES || self.has_unseen_failure
+    }
 }
 
 enum Change {
@@ -58,8 +70,8 @@ impl Change {
 
 impl<M: Medium> Cached<M> {
     pub fn new(medium: M) -> Self {
-        let (unsynced, damaged, syncing) = Default::default();
-        Self { medium, unsynced, damaged, syncing }
+        let (unsynced, damaged, syncing, writing_bulk) = Default::default();
+        Self { medium, unsynced, damaged, syncing, writing_bulk }
     }
 
     /// Repairs the cache if it needs it.
@@ -83,8 +95,13 @@ impl<M: Medium> Cached<M> {
     }
 
     fn change(&self, change: Change) -> io::Result<bool> {
-        if self.unsynced.lock().unwrap().bytes >= MAX_UNSYNCED_BYTES {
-            self.flush()?;
+        let is_blocked = || self.unsynced.lock().unwrap().blocks_writes();
+        if is_blocked() {
+            let syncing = self.syncing.lock().unwrap();
+            // The sync that this has waited for may have made room.
+            if is_blocked() {
+                self.sync(&syncing)?;
+            }
         }
         let _intact = self.intact()?;
         let is_made = change.apply(&self.medium)?;
@@ -94,6 +111,16 @@ impl<M: Medium> Cached<M> {
             unsynced.changes.push_back(change);
         }
         Ok(is_made)
+    }
+
+    fn sync(&self, _syncing: &MutexGuard<()>) -> io::Result<()> {
+        drop(self.intact()?);
+        let covered = self.unsynced.lock().unwrap().changes.len();
+        self.medium.sync().inspect_err(|_| *self.damaged.write().unwrap() = true)?;
+        let mut unsynced = self.unsynced.lock().unwrap();
+        let synced: usize = unsynced.changes.drain(..covered).map(|change| change.bytes()).sum();
+        (unsynced.bytes, unsynced.has_unseen_failure) = (unsynced.bytes - synced, false);
+        Ok(())
     }
 }
 
@@ -112,8 +139,11 @@ impl<M: Medium> Store for Cached<M> {
     }
 
     fn write(&self, offset: u64, data: &Bytes) -> io::Result<()> {
+        let is_bulk = data.len() >= BULK_BYTES;
+        let turn = is_bulk.then(|| self.writing_bulk.lock().unwrap());
         self.change(Change::Write(offset, data.clone()))?;
-        if data.len() >= BULK_BYTES {
+        drop(turn);
+        if is_bulk {
             self.medium.start_sync(offset..offset + data.len() as u64);
         }
         Ok(())
@@ -131,14 +161,20 @@ impl<M: Medium> Store for Cached<M> {
     }
 
     fn flush(&self) -> io::Result<()> {
-        let _syncing = self.syncing.lock().unwrap();
-        drop(self.intact()?);
-        let covered = self.unsynced.lock().unwrap().changes.len();
-        self.medium.sync().inspect_err(|_| *self.damaged.write().unwrap() = true)?;
-        let mut unsynced = self.unsynced.lock().unwrap();
-        let synced: usize = unsynced.changes.drain(..covered).map(|change| change.bytes()).sum();
-        unsynced.bytes -= synced;
-        Ok(())
+        self.sync(&self.syncing.lock().unwrap())
+    }
+
+    fn wants_sync(&self) -> bool {
+        self.unsynced.lock().unwrap().bytes >= SYNC_AHEAD_BYTES
+    }
+
+    fn sync_ahead(&self) {
+        if let Ok(syncing) = self.syncing.try_lock()
+            && self.wants_sync()
+            && self.sync(&syncing).is_err()
+        {
+            self.unsynced.lock().unwrap().has_unseen_failure = true;
+        }
     }
 
     fn is_hole(&self, range: Range<u64>) -> bool {
@@ -152,7 +188,7 @@ mod tests {
 
     const BYTES: usize = 64;
 
-    /// Fails at random, and drops its dirty data when a sync fails.
+    /// Fails at random, and drops its dirty data when a sync fails. It keeps only the first bytes.
     struct Flaky(Mutex<(fastrand::Rng, [u8; BYTES], [u8; BYTES])>);
 
     impl Medium for Flaky {
@@ -182,7 +218,7 @@ mod tests {
             if rng.u8(..16) == 0 {
                 return Err(io::ErrorKind::StorageFull.into());
             }
-            cache[offset as usize..][..data.len()].copy_from_slice(data);
+            cache[offset as usize..].iter_mut().zip(data).for_each(|(byte, new)| *byte = *new);
             Ok(())
         }
 
@@ -201,6 +237,25 @@ mod tests {
         fn is_hole(&self, _: Range<u64>) -> bool {
             false
         }
+    }
+
+    #[test]
+    fn a_sync_ahead_makes_writes_durable_or_leaves_that_to_the_next_write() {
+        let medium = (fastrand::Rng::with_seed(1), [0; BYTES], [0; BYTES]);
+        let (store, mut failures) = (Cached::new(Flaky(Mutex::new(medium))), 0);
+        let durable = || store.medium.0.lock().unwrap().2[0];
+        let bulk = Bytes::from(vec![0; SYNC_AHEAD_BYTES]);
+        for value in 1..=20 {
+            while store.write(0, &Bytes::from(vec![value])).is_err() {}
+            store.sync_ahead();
+            assert_eq!(durable(), value - 1, "one write is not worth a sync");
+            while store.write(1, &bulk).is_err() {}
+            store.sync_ahead();
+            failures += u32::from(durable() != value);
+            while store.write(16, &Bytes::from_static(b"next")).is_err() {}
+            assert_eq!(durable(), value);
+        }
+        assert!((1..20).contains(&failures));
     }
 
     #[test]

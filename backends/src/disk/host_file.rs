@@ -13,6 +13,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
 use bytes::Bytes;
+use proto::aligned;
 use proto::spec::SECTOR_BYTES;
 use rustix::fs::{
     Advice, AtFlags, FallocateFlags, SeekFrom, StatxFlags, fadvise, fallocate, fcntl_getfl, seek,
@@ -20,7 +21,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::store::{Clear, Medium, aligned_room};
+use super::store::{Clear, Medium};
 use crate::sys::{read_into_room, start_writeback};
 
 const SECTOR: usize = SECTOR_BYTES as usize;
@@ -118,19 +119,20 @@ impl Medium for HostFile {
     fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
         // Locked first, or a sync could move a sector from the model to the file unseen.
         let dirty = self.volatile.as_ref().map(|dirty| dirty.lock().unwrap());
-        let mut buffer = aligned_room(length);
-        let (start, mut done) = (buffer.len(), 0);
-        while done < length {
-            match read_into_room(&self.file, offset + done as u64, length - done, &mut buffer)? {
-                0 => return Err(io::Error::other("it has been truncated")),
-                count => done += count,
+        aligned::filled(length, |buffer| {
+            let (start, mut done) = (buffer.len(), 0);
+            while done < length {
+                match read_into_room(&self.file, offset + done as u64, length - done, buffer)? {
+                    0 => return Err(io::Error::other("it has been truncated")),
+                    count => done += count,
+                }
             }
-        }
-        let range = offset..offset + length as u64;
-        for (at, sector) in dirty.iter().flat_map(|dirty| dirty.range(range.clone())) {
-            buffer[start + (at - offset) as usize..][..SECTOR].copy_from_slice(sector);
-        }
-        Ok(Bytes::from(buffer).slice(start..))
+            let range = offset..offset + length as u64;
+            for (at, sector) in dirty.iter().flat_map(|dirty| dirty.range(range.clone())) {
+                buffer[start + (at - offset) as usize..][..SECTOR].copy_from_slice(sector);
+            }
+            Ok(())
+        })
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {

@@ -39,6 +39,7 @@ pub enum Work {
     Hash(Range<u64>, oneshot::Sender<Vec<io::Result<u128>>>),
     Survey(Range<u64>, oneshot::Sender<Vec<u128>>),
     MaxBytes(oneshot::Sender<io::Result<u64>>),
+    SyncAhead,
 }
 
 impl Work {
@@ -59,7 +60,7 @@ impl Work {
             Self::Request(DiskOp::Grow { .. }, _) => {
                 Access::Write(pages_around(bytes, 0).start..u64::MAX)
             }
-            Self::MaxBytes(_) => Access::Read(0..0),
+            Self::MaxBytes(_) | Self::SyncAhead => Access::Read(0..0),
             Self::Read(range, _)
             | Self::Peek(range, _)
             | Self::Hash(range, _)
@@ -141,17 +142,7 @@ impl Pool {
     }
 
     pub fn submit(&self, work: Work) {
-        let mut state = self.0.state.lock().unwrap();
-        let access = work.access(state.bytes);
-        if let Work::Request(DiskOp::Grow { bytes }, _) = work {
-            state.bytes = state.bytes.max(bytes);
-        }
-        if state.queue.is_empty() {
-            self.0.writer.set_busy(true);
-        }
-        state.queue.push(access, work);
-        drop(state);
-        self.0.wake.notify_one();
+        self.0.submit(work);
     }
 
     pub fn stalled_for(&self) -> Option<Duration> {
@@ -169,6 +160,20 @@ impl Drop for Pool {
 }
 
 impl Common {
+    fn submit(&self, work: Work) {
+        let mut state = self.state.lock().unwrap();
+        let access = work.access(state.bytes);
+        if let Work::Request(DiskOp::Grow { bytes }, _) = work {
+            state.bytes = state.bytes.max(bytes);
+        }
+        if state.queue.is_empty() {
+            self.writer.set_busy(true);
+        }
+        state.queue.push(access, work);
+        drop(state);
+        self.wake.notify_one();
+    }
+
     fn serve(&self) {
         if !self.delay.is_zero() {
             // Without this the delay is only less exact.
@@ -181,8 +186,16 @@ impl Common {
                     let Some(result) = self.persist(|| self.perform(&op)) else { return };
                     self.stop_running();
                     wait_exactly(delay);
+                    if matches!(op, DiskOp::Write { .. }) && self.store.wants_sync() {
+                        self.submit(Work::SyncAhead);
+                    }
                     self.finish(ticket);
                     let _ = answer.send(result);
+                }
+                Work::SyncAhead => {
+                    self.store.sync_ahead();
+                    self.stop_running();
+                    self.finish(ticket);
                 }
                 Work::Read(range, answer) | Work::Peek(range, answer) => {
                     let data = self.store.read(range.start, (range.end - range.start) as usize);

@@ -4,7 +4,7 @@
 //! that host may have written since we last looked, so no read is answered from our cache.
 
 use std::fs::{File, OpenOptions};
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,13 +12,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
+use proto::aligned;
 use rustix::fs::{Advice, fadvise};
 
 use super::Options;
 use super::host_file::HostFile;
-use super::store::{
-    Clear, Medium, PAGE_BYTES, Store, aligned_room, clear_by_writing, pages_around,
-};
+use super::store::{Clear, Medium, Store, clear_by_writing, pages_around};
 
 pub struct Shared {
     /// Bypasses the cache. Some file systems cannot, and some not for a single sector.
@@ -82,13 +81,10 @@ impl Store for Shared {
     }
 
     fn write(&self, offset: u64, data: &Bytes) -> io::Result<()> {
-        let mut data = data.clone();
-        if !data.as_ptr().addr().is_multiple_of(PAGE_BYTES as usize) {
-            let mut buffer = aligned_room(data.len());
-            let start = buffer.len();
-            buffer.extend_from_slice(&data);
-            data = Bytes::from(buffer).slice(start..);
-        }
+        let data = match data.as_ptr().addr().is_multiple_of(aligned::ALIGNMENT) {
+            true => data.clone(),
+            false => aligned::filled(data.len(), |buffer| buffer.write_all(data))?,
+        };
         let extensions = self.extensions.load(SeqCst);
         self.transfer(pages_around(offset, data.len()), |file| file.write(offset, &data))?;
         self.durable_extensions.fetch_max(extensions, SeqCst);

@@ -46,6 +46,12 @@ pub trait Store: Send + Sync {
     fn extend(&self, bytes: u64) -> io::Result<()>;
     /// Makes every completed write durable.
     fn flush(&self) -> io::Result<()>;
+    /// Whether so much is unsynced that a later write or flush would have to wait long.
+    fn wants_sync(&self) -> bool {
+        false
+    }
+    /// Syncs beside the requests, if that is still wanted. The next write meets any failure.
+    fn sync_ahead(&self) {}
     /// True only if the range is known to read as zeroes.
     fn is_hole(&self, range: Range<u64>) -> bool;
     /// Says that another replica may have written, or may from now on. Never blocks.
@@ -106,13 +112,6 @@ pub fn read_unless_hole(store: &dyn Store, block: Range<u64>) -> io::Result<Opti
         return Ok(None);
     }
     store.read(block.start, length as usize).map(Some)
-}
-
-/// A buffer with room for `length` more bytes, which start on a page as `O_DIRECT` needs.
-pub fn aligned_room(length: usize) -> Vec<u8> {
-    let mut buffer = Vec::<u8>::with_capacity(length + PAGE_BYTES as usize);
-    buffer.resize(buffer.as_ptr().addr().wrapping_neg() % PAGE_BYTES as usize, 0);
-    buffer
 }
 
 /// The whole pages that `length` bytes at `offset` touch.

@@ -102,6 +102,21 @@ async fn a_host_that_dies_loses_only_what_it_may() {
     }
 }
 
+#[tokio::test]
+async fn bulk_writes_reach_the_storage_before_any_flush() {
+    const MIB: usize = 1 << 20;
+    let (_folder, path) = image(16 << 20);
+    let disk = open(&path, Durability::Cached, true);
+    for offset in (0..16 * MIB).step_by(MIB) {
+        disk.submit(write(offset as u64, MIB, 7)).await;
+    }
+    let started = std::time::Instant::now();
+    while fs::read(&path).unwrap().last() != Some(&7) {
+        assert!(started.elapsed() < crate::support::PATIENCE, "nothing was synced");
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+}
+
 #[test]
 fn what_is_no_raw_disk_is_refused_and_left_alone() {
     let (folder, path) = image(0);

@@ -1,5 +1,6 @@
 //! A descriptor chain, checked once and copied out of the guest's reach.
 
+use proto::aligned;
 use serde::{Deserialize, Serialize};
 use virtio_queue::DescriptorChain;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, Permissions};
@@ -65,17 +66,14 @@ impl Buffer {
         offset: usize,
         length: usize,
     ) -> Result<bytes::Bytes, Malformed> {
-        const PAGE_BYTES: usize = 4096;
-        if length < PAGE_BYTES {
+        if length < aligned::ALIGNMENT {
             return self.read_vec(memory, offset, length).map(Into::into);
         }
-        let mut bytes = Vec::<u8>::with_capacity(length + PAGE_BYTES);
-        let padding = bytes.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
-        bytes.resize(padding, 0);
-        self.for_each_piece(offset, length, |address, range| {
-            memory.write_all_volatile_to(address, &mut bytes, range.len())
-        })?;
-        Ok(bytes::Bytes::from(bytes).slice(padding..))
+        aligned::filled(length, |bytes| {
+            self.for_each_piece(offset, length, |address, range| {
+                memory.write_all_volatile_to(address, bytes, range.len())
+            })
+        })
     }
 
     pub(super) fn write(

@@ -189,6 +189,14 @@ impl Store for Qcow2 {
         Ok(())
     }
 
+    fn wants_sync(&self) -> bool {
+        self.chain.data().store.wants_sync()
+    }
+
+    fn sync_ahead(&self) {
+        self.chain.data().store.sync_ahead();
+    }
+
     fn is_hole(&self, mut range: Range<u64>) -> bool {
         let is_hole = self.with_tables(false, |access, _| {
             while !range.is_empty() {
