@@ -47,7 +47,7 @@ fn log_of_reading(delays: [&str; 2], damage: impl FnOnce(&std::fs::File)) -> Opt
 
 #[test]
 fn what_a_backup_can_read_itself_stays_off_the_link() {
-    let Some(log) = log_of_reading(["50ms", "0ms"], |_| {}) else { return };
+    let Some(log) = log_of_reading(["100ms", "0ms"], |_| {}) else { return };
     assert!(log < DATA_BYTES / 2, "{log} bytes were logged");
 }
 
