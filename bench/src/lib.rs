@@ -7,6 +7,7 @@
 
 mod compare;
 mod copies;
+mod cores;
 mod epochs;
 mod host;
 mod idle;

@@ -36,6 +36,7 @@ pub struct Conditions {
     pub repetitions: u32,
     pub link_delay_us: f64,
     pub disk_delay_us: f64,
+    pub swap_cores: bool,
 }
 
 /// How a machine is run.
@@ -121,6 +122,7 @@ impl<'a> Rig<'a> {
             repetitions: settings.repetitions.unwrap_or(default_repetitions),
             link_delay_us: settings.link_delay.as_secs_f64() * 1e6,
             disk_delay_us: settings.disk_delay.as_secs_f64() * 1e6,
+            swap_cores: settings.swap_cores,
         };
         let style = ProgressStyle::with_template(BAR)?.progress_chars("=> ");
         let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
@@ -212,6 +214,9 @@ impl fmt::Display for Conditions {
                 write!(f, " Added {name} delay: {} µs.", table::number(delay))?;
             }
         }
+        if self.swap_cores {
+            write!(f, " The guests change cores in turns.")?;
+        }
         if self.emulated {
             write!(f, "\nAll times are emulated: they say nothing about real hardware.")?;
         }
@@ -232,6 +237,7 @@ impl Conditions {
             repetitions: 3,
             link_delay_us: 0.0,
             disk_delay_us: 0.0,
+            swap_cores: false,
         }
     }
 }

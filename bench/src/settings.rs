@@ -28,6 +28,8 @@ pub struct Settings {
     pub repetitions: Option<u32>,
     pub link_delay: Duration,
     pub disk_delay: Duration,
+    /// Whether the built-in guest's replicas change cores in turns.
+    pub swap_cores: bool,
 }
 
 pub enum Suite {

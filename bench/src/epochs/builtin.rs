@@ -5,8 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use guests::{Job, Report};
 use proto::settings::Mode;
+use vmm::EventKind;
 
-use super::{Plan, Runs, Sample};
+use super::{LONG_EPOCH, Plan, Runs, Sample};
+use crate::cores::CoreSwap;
 use crate::process::Process;
 use crate::rig::{Arrangement, CALM_TIMEOUT, Rig, disk_flag, duration_flag, flag};
 use crate::settings::Workload;
@@ -38,7 +40,8 @@ fn measure_one(rig: &Rig, plan: &Plan, workload: guests::Workload) -> Result<Run
     let job = |rounds| Job { workload, rounds, seed: SEED };
     let (mut host, mut machines) = (Vec::new(), vec![Vec::new(); cells.len()]);
     let (mut host_rounds, mut sizes) = (FIRST_ROUNDS, Vec::new());
-    let mut side_by_side = Vec::new();
+    let (mut side_by_side, mut rounds_of_two) = (Vec::new(), FIRST_ROUNDS);
+    let last_pair = cells.iter().rposition(|cell| cell.protection.is_some());
     for _ in 0..rig.conditions.repetitions {
         let run = || sized(&mut host_rounds, target, |rounds| on_host(rig, job(rounds)));
         host.push(rig.step(format!("{workload}, on the host"), run)?.seconds);
@@ -47,13 +50,14 @@ fn measure_one(rig: &Rig, plan: &Plan, workload: guests::Workload) -> Result<Run
                 let slower = cells[..index].iter().rposition(|other| other.epoch <= cell.epoch);
                 sizes.push(slower.map_or(FIRST_ROUNDS, |other| sizes[other]));
             }
-            let run = || sized(&mut sizes[index], target, |n| on_machine(rig, cell, job(n)));
+            let once = |rounds| on_machine(rig, cell, job(rounds), core_swap(rig)?.as_ref());
+            let run = || sized(&mut sizes[index], target, once);
             machines[index].push(rig.step(format!("{workload}, {cell}"), run)?);
-        }
-        let alone = cells.iter().zip(&sizes).rfind(|(cell, _)| cell.protection.is_none());
-        if let Some((&cell, &rounds)) = alone.filter(|_| !workload.uses_disk()) {
-            let run = || two_at_once(rig, cell, job(rounds));
-            side_by_side.push(rig.step(format!("{workload}, two at once"), run)?);
+            // Straight after the pairs that it is compared with, since the host's speed drifts.
+            if Some(index) == last_pair && !workload.uses_disk() {
+                let run = || sized(&mut rounds_of_two, target, |n| two_at_once(rig, job(n)));
+                side_by_side.push(rig.step(format!("{workload}, two at once"), run)?.seconds);
+            }
         }
     }
     let rounds = sizes.into_iter().fold(host_rounds, u64::min);
@@ -85,7 +89,25 @@ fn on_host(rig: &Rig, job: Job) -> Result<Run> {
     Ok(Run { sample, seconds, working_seconds: seconds })
 }
 
-fn on_machine(rig: &Rig, arrangement: Arrangement, job: Job) -> Result<Run> {
+fn core_swap(rig: &Rig) -> Result<Option<CoreSwap>> {
+    rig.settings.swap_cores.then(CoreSwap::start).transpose()
+}
+
+fn replica_pids(process: &mut Process, arrangement: Arrangement) -> Result<Vec<u32>> {
+    let own = process.pid();
+    process.next_event(|event| match event {
+        EventKind::Protected { primary_pid, backup_pid, .. } => Some(vec![primary_pid, backup_pid]),
+        EventKind::Started { .. } if arrangement.protection.is_none() => Some(vec![own]),
+        _ => None,
+    })
+}
+
+fn on_machine(
+    rig: &Rig,
+    arrangement: Arrangement,
+    job: Job,
+    swap: Option<&CoreSwap>,
+) -> Result<Run> {
     let folder = rig.folder()?;
     let disk = folder.path().join("disk");
     prepare(job, &disk)?;
@@ -93,6 +115,9 @@ fn on_machine(rig: &Rig, arrangement: Arrangement, job: Job) -> Result<Run> {
     command.args([flag("cmdline", job.cmdline()), duration_flag("timeout", CALM_TIMEOUT)]);
     command.args(job.workload.uses_disk().then(|| disk_flag(&disk)));
     let mut process = Process::spawn(command)?;
+    if let Some(swap) = swap {
+        replica_pids(&mut process, arrangement)?.into_iter().for_each(|pid| swap.add(pid));
+    }
     let ending = process.finish()?;
     if let Some(protection) = arrangement.protection {
         process.check_unbroken()?;
@@ -117,14 +142,16 @@ fn on_machine(rig: &Rig, arrangement: Arrangement, job: Job) -> Result<Run> {
     Ok(Run { sample, seconds: primary.run_seconds, working_seconds: report.nanos as f64 / 1e9 })
 }
 
-/// What a pair loses to sharing one host, with no replication at all.
-fn two_at_once(rig: &Rig, arrangement: Arrangement, job: Job) -> Result<f64> {
-    let run = || on_machine(rig, arrangement, job).map(|run| run.sample.seconds);
+/// The slower of two machines: what a pair loses to sharing one host, with no replication at all.
+fn two_at_once(rig: &Rig, job: Job) -> Result<Run> {
+    let arrangement = Arrangement { epoch: LONG_EPOCH, protection: None };
+    let swap = core_swap(rig)?;
+    let run = || on_machine(rig, arrangement, job, swap.as_ref());
     let (one, other) = std::thread::scope(|scope| {
         let other = scope.spawn(run);
         (run(), other.join().expect("a panic ends the process"))
     });
-    Ok(one?.max(other?))
+    Ok(std::cmp::max_by(one?, other?, |one, other| one.seconds.total_cmp(&other.seconds)))
 }
 
 fn prepare(job: Job, disk: &Path) -> Result<()> {

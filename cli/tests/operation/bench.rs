@@ -34,6 +34,19 @@ fn a_small_sweep_has_every_cell_and_leaves_only_its_picture() {
 }
 
 #[test]
+fn a_report_says_that_the_cores_were_swapped() {
+    if std::thread::available_parallelism().unwrap().get() < 2 {
+        return harness::testing::skip("it needs two cores");
+    }
+    let output = Place::new().succeed(
+        "bench --workload cpu --epochs 4K --protocol revised --engine translator --swap-cores \
+         --repetitions 1 --run-time 60ms",
+    );
+    let report = harness::testing::text(&output.stdout);
+    assert!(report.contains("change cores") && report.contains("Over two at once"), "{report}");
+}
+
+#[test]
 fn bad_input_is_refused_before_anything_is_measured() {
     let place = Place::new();
     place.refuse("bench --workload dhrystone", 2, "cpu, read, write, python");
@@ -41,6 +54,7 @@ fn bad_input_is_refused_before_anything_is_measured() {
     place.refuse("bench --svg missing/np.svg", 2, "check --svg");
     place.refuse("bench --workload xz --svg np.svg", 2, "needs a Linux guest");
     place.refuse("bench --linux tmp --workload cpu", 2, "drop --linux");
+    place.refuse("bench --linux tmp --swap-cores", 2, "cannot be used with");
     place.refuse("bench network --linux tmp", 2, "has no vmlinuz");
     place.refuse("bench join --memory 1000T", 2, "use less --memory");
     place.refuse("bench --engine translator --counter pmu", 2, "--counter is for");

@@ -52,6 +52,10 @@ pub struct Flags {
     /// --linux, 500ms]
     #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
     run_time: Option<Duration>,
+    /// Make the built-in guest's replicas change cores every 20 ms, for a host whose cores differ
+    /// in speed
+    #[arg(long, conflicts_with_all = ["linux", "until", "client"])]
+    swap_cores: bool,
     /// Draw normalized performance against epoch length
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -215,7 +219,8 @@ impl Redis {
 }
 
 pub fn run(flags: Flags) -> Result<(), Error> {
-    let Flags { other, workload, epochs, protocol, mode, run_time, svg, common, guest } = flags;
+    let Flags { other, workload, epochs, protocol, mode, run_time, swap_cores, svg, common, guest } =
+        flags;
     let sweep = Sweep { workloads: workload, epochs, protocols: protocol, modes: mode, run_time };
     let (suite, common) = match other {
         None => match guest.guest()? {
@@ -253,6 +258,7 @@ pub fn run(flags: Flags) -> Result<(), Error> {
         repetitions: common.repetitions,
         link_delay: common.link_delay.unwrap_or_default(),
         disk_delay: common.disk_delay.unwrap_or_default(),
+        swap_cores,
     };
     let report = bench::run(&suite, &settings)?;
     let output = match (common.json, common.csv) {
