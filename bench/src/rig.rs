@@ -215,7 +215,7 @@ impl fmt::Display for Conditions {
             }
         }
         if self.swap_cores {
-            write!(f, " The guests change cores in turns.")?;
+            write!(f, " Guests that run together change cores in turns.")?;
         }
         if self.emulated {
             write!(f, "\nAll times are emulated: they say nothing about real hardware.")?;

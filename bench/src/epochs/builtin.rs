@@ -50,7 +50,9 @@ fn measure_one(rig: &Rig, plan: &Plan, workload: guests::Workload) -> Result<Run
                 let slower = cells[..index].iter().rposition(|other| other.epoch <= cell.epoch);
                 sizes.push(slower.map_or(FIRST_ROUNDS, |other| sizes[other]));
             }
-            let once = |rounds| on_machine(rig, cell, job(rounds), core_swap(rig)?.as_ref());
+            // A lone machine would only lose time, in waking an idle core at each turn.
+            let swap = || cell.protection.map_or(Ok(None), |_| core_swap(rig));
+            let once = |rounds| on_machine(rig, cell, job(rounds), swap()?.as_ref());
             let run = || sized(&mut sizes[index], target, once);
             machines[index].push(rig.step(format!("{workload}, {cell}"), run)?);
             // Straight after the pairs that it is compared with, since the host's speed drifts.
